@@ -1,0 +1,163 @@
+"""`Fp4Experts`: the weights of one layer and its forward pass, on whichever kernels suit the device."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fp4_moe_kernels.activation import SWIGLU, Activation
+from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
+from fp4_moe_kernels.formats.weights import ExpertWeights
+from fp4_moe_kernels.gemm.base import GroupedGemm
+from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
+from fp4_moe_kernels.gemm.hopper import HopperGemm
+from fp4_moe_kernels.gemm.portable import PortableGemm
+from fp4_moe_kernels.layer import TritonLayer
+from fp4_moe_kernels.ops.quantize import MAX_WIDTH
+from fp4_moe_kernels.reference import ReferenceLayer
+from fp4_moe_kernels.schedule import LayerShape
+from fp4_moe_kernels.selfcheck import KernelMismatchError, Usage, find_fault
+from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
+
+GEMMS = ("auto", "portable")
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32
+
+
+class Fp4Experts(nn.Module):
+    """The routed experts of one MoE layer, with weights in four bits, on the device of `weights`.
+
+    activations: the format that the inputs of both GEMMs are quantized to.
+    activation: the function between the GEMMs.
+    backend: `triton`, `torch`, or `auto` for Triton on a GPU and PyTorch on a CPU.
+    gemm: `portable` passes over the GEMM that is written for this GPU.
+    usage: the calls that the self-check should rehearse.
+    batch_invariant: a token gets the same bytes in any batch, at some cost to the smallest batches.
+    """
+
+    def __init__(
+        self,
+        weights: ExpertWeights,
+        activations: str = "bf16",
+        *,
+        activation: Activation = SWIGLU,
+        backend: str = "auto",
+        gemm: str = "auto",
+        scale_rule: str | None = None,
+        usage: Usage | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__()
+        format, target = get_format(activations, scale_rule), target_of(weights.device)
+        _check_layer(weights, activation, gemm)
+        self.weight_format, self.activations = weights.format, activations
+        self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
+        self.device = weights.device
+        self.layer: TritonLayer | ReferenceLayer
+        if uses_triton(backend, target):
+            best = best_gemm(target, FORMATS[weights.format], format, gemm)
+            shape = LayerShape(best, self.hidden, self.intermediate, self.num_experts, activation, batch_invariant)
+            with launching_on(self.device):
+                self.layer = TritonLayer(weights, _checked(shape, usage or Usage(), weights))
+        else:
+            self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
+
+    @property
+    def kernel(self) -> str:
+        """`hopper`, `blackwell`, `portable` or `torch`."""
+        return self.layer.name
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.num_experts} x {self.hidden} x {self.intermediate}"
+        return f"{sizes}, weights={self.weight_format}, activations={self.activations}, kernel={self.kernel}"
+
+    def forward(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None
+    ) -> Tensor:
+        """Each token's weighted sum over its experts, shaped and typed like x.
+
+        x: BF16 or FP16 [tokens, hidden]. topk_weights: [tokens, top_k]. topk_ids: integers, likewise.
+        expert_map: for each id, the expert that this layer holds it as, or -1.
+        An id that is negative, too large or mapped to -1 adds nothing, whatever its weight.
+        """
+        self._check_call(x, topk_weights, topk_ids, expert_map)
+        if not topk_ids.numel():
+            return torch.zeros_like(x)
+        if topk_weights.dtype != torch.float32:
+            topk_weights = topk_weights.float()
+        if x.requires_grad or topk_weights.requires_grad:
+            x, topk_weights = x.detach(), topk_weights.detach()
+        with launching_on(self.device):
+            return self.layer.forward(x, topk_weights, topk_ids, expert_map)
+
+    def _check_call(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> None:
+        shape = topk_ids.shape
+        if len(shape) != 2 or x.shape != (shape[0], self.hidden) or topk_weights.shape != shape:
+            raise ValueError(
+                f"Expected x [tokens, {self.hidden}], and topk_weights and topk_ids [tokens, top_k]; "
+                f"got {list(x.shape)}, {list(topk_weights.shape)} and {list(shape)}."
+            )
+        if shape[1] > MAX_TOP_K:
+            raise ValueError(f"A token may choose up to {MAX_TOP_K} experts, not {shape[1]}.")
+        if topk_ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}.")
+        if x.dtype not in (torch.bfloat16, torch.float16) and (x.dtype, self.kernel) != (torch.float32, "torch"):
+            raise ValueError(f"x must be bfloat16 or float16, not {x.dtype}.")
+        for tensor in (x, topk_weights, topk_ids, expert_map):
+            if tensor is not None and tensor.device != self.device:
+                raise ValueError(
+                    f"An input is on {tensor.device}, but the experts were built for {self.device}. "
+                    "Move the input, or load the experts on its device."
+                )
+
+    def _apply(self, fn, recurse=True):  # type: ignore[no-untyped-def]
+        """Encoded weights suit one device, and `.half()` would round their scales: leave them as they are."""
+        return self
+
+
+def best_gemm(target: Target, weights: Format, activations: Format, choice: str = "auto") -> GroupedGemm:
+    if choice == "auto" and target.is_hopper:
+        return HopperGemm(target, weights, activations)
+    if choice == "auto" and target.has_fp4_cores and BlackwellGemm.takes(weights, activations):
+        return BlackwellGemm(target, weights, activations)
+    return PortableGemm(target, weights, activations)
+
+
+def _checked(shape: LayerShape, usage: Usage, weights: ExpertWeights) -> LayerShape:
+    """`shape` if its kernels pass the self-check; otherwise the same on the portable GEMM, which must."""
+    gemm, bias = shape.gemm, weights.up.bias
+    fault = find_fault(shape, usage, None if bias is None else bias.dtype, weights.device)
+    if fault is None:
+        return shape
+    if gemm.name == PortableGemm.name:
+        raise KernelMismatchError(
+            f"The portable kernels failed their self-check on {weights.device}: {fault}\n"
+            "Results would be wrong. Serve without fp4_moe, and report this with your GPU and Triton version."
+        )
+    warnings.warn(
+        f"The {gemm.name} kernels failed their self-check, so the slower portable ones are used: {fault}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return _checked(replace(shape, gemm=PortableGemm(gemm.target, gemm.weights, gemm.activations)), usage, weights)
+
+
+def _check_layer(weights: ExpertWeights, activation: Activation, gemm: str) -> None:
+    if gemm not in GEMMS:
+        raise ValueError(f"Unknown gemm {gemm!r}. Use one of: {', '.join(GEMMS)}.")
+    if activation.gated != (weights.gate is not None):
+        raise ValueError(
+            f"The experts have {'no' if activation.gated else 'a'} gate projection, "
+            f"so they need an activation with gated={not activation.gated}."
+        )
+    if not 0 < weights.num_experts <= MAX_EXPERTS:
+        raise ValueError(
+            f"A rank may hold 1 to {MAX_EXPERTS} experts of a layer, not {weights.num_experts}. "
+            "Spread them with expert parallelism."
+        )
+    if not (0 < weights.hidden <= MAX_WIDTH and 0 < weights.intermediate <= MAX_WIDTH):
+        raise ValueError(
+            f"The hidden and intermediate sizes may be up to {MAX_WIDTH}, "
+            f"not {weights.hidden} and {weights.intermediate}."
+        )

@@ -1,0 +1,77 @@
+"""The named formats that rows of activations or weights can take."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from fp4_moe_kernels.formats.codes import E2M1, E4M3, Minifloat, decode_e8m0
+
+NVFP4_RANGE = E2M1.largest * E4M3.largest
+
+
+@dataclass(frozen=True)
+class Format:
+    """value = element * block scale * row scale. A format may lack any of the three.
+
+    `scale` is the block scale's encoding: "e4m3", "e8m0" or "". `row_scale` says where the outer
+    scale comes from: "dynamic" (the row's maximum), "static" (the caller) or "".
+    """
+
+    name: str
+    element: Minifloat | None = None
+    block: int = 0
+    scale: str = ""
+    row_scale: str = ""
+    scale_rule: str = ""
+
+    @property
+    def scale_type(self) -> Minifloat | None:
+        return E4M3 if self.scale == "e4m3" else None
+
+    @property
+    def exponent_carry(self) -> int:
+        """Added to the FP32 bits of a block's maximum, it carries into the exponent as the rule asks."""
+        assert self.element is not None
+        if self.scale_rule == "rceil":  # any mantissa above the largest element's
+            top = self.element.largest / 2**self.element.max_exponent
+            return int((2 - top) * (1 << 23)) - 1
+        return 1 << 21 if self.scale_rule == "even" else 0
+
+    def decode_scales(self, codes: Tensor) -> Tensor:
+        return self.scale_type.decode(codes) if self.scale_type else decode_e8m0(codes)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("nvfp4", E2M1, 16, "e4m3", "dynamic", "max"),
+        Format("nvfp4_static", E2M1, 16, "e4m3", "static", "max"),
+        Format("mxfp4", E2M1, 32, "e8m0", "", "rceil"),
+        Format("mxfp8", E4M3, 32, "e8m0", "", "rceil"),
+        Format("fp8", E4M3, 0, "", "dynamic"),
+        Format("bf16"),
+    )
+}
+WEIGHT_FORMATS = ("nvfp4", "mxfp4")
+SCALE_RULES = {
+    "nvfp4": ("max",),
+    "nvfp4_static": ("max",),
+    "mxfp4": ("rceil", "floor", "even"),
+    "mxfp8": ("rceil", "floor"),
+}
+
+
+def get_format(name: str, scale_rule: str | None = None) -> Format:
+    if name not in FORMATS:
+        raise ValueError(f"Unknown format {name!r}. Use one of: {', '.join(FORMATS)}.")
+    if scale_rule is None:
+        return FORMATS[name]
+    rules = SCALE_RULES.get(name, ())
+    if scale_rule not in rules:
+        remedy = f"Use one of: {', '.join(rules)}." if rules else "It has no block scales; leave it out."
+        raise ValueError(f"{name} has no scale rule {scale_rule!r}. {remedy}")
+    return replace(FORMATS[name], scale_rule=scale_rule)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

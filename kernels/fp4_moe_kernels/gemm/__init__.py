@@ -1,0 +1,1 @@
+"""The grouped GEMM of each target: its main loop, its weight encoding and its choice of tiles."""

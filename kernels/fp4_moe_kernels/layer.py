@@ -1,0 +1,66 @@
+"""The MoE layer on Triton kernels.
+
+    x, ids -> dispatch -> first GEMM, activation -> requantize -> second GEMM -> combine
+
+Nothing waits for the host: grids use upper bounds and counts stay on the device.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fp4_moe_kernels.formats.weights import ExpertWeights
+from fp4_moe_kernels.gemm.hopper_unpack import k_order
+from fp4_moe_kernels.matrix import Matrix
+from fp4_moe_kernels.ops.route import Routing
+from fp4_moe_kernels.schedule import LayerShape, schedule_for
+
+
+class TritonLayer(nn.Module):
+    def __init__(self, weights: ExpertWeights, shape: LayerShape) -> None:
+        super().__init__()
+        self.shape, self.name = shape, shape.gemm.name
+        width, run = shape.activated_width, shape.gemm.coding(0, torch.bfloat16).run
+        # Which intermediate value each column of the first GEMM's result holds.
+        self.column_order = k_order(width, run) if shape.presorted and run else torch.arange(width, device="cpu")
+        rows = self.column_order.view(-1, 8)
+        order = torch.cat([rows, rows + width], dim=1) if shape.activation.gated else rows
+        *first, down = weights.projections.values()
+        self.first = Matrix(first, width, shape.padded_hidden, shape.gemm.encode, order.flatten())
+        self.second = Matrix([down], shape.padded_hidden, shape.padded_intermediate, shape.gemm.encode)
+        self.input_scales = weights.static_scales(shape.gemm.activations)
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        trace: list[tuple[Tensor, Routing]] | None = None,
+    ) -> Tensor:
+        """With `trace`, the first GEMM's result is kept there for checking."""
+        tokens, top_k = topk_ids.shape
+        num_ids = self.shape.num_experts if expert_map is None else expert_map.shape[0]
+        schedule = schedule_for(self.shape, tokens, top_k, num_ids, x.dtype)
+        x, topk_weights, topk_ids = _aligned(x), _aligned(topk_weights), _aligned(topk_ids)
+        expert_map = None if expert_map is None else _aligned(expert_map)
+        second = self.second
+
+        # Each buffer is dropped once its reader is launched, so that later ones can take its memory.
+        operand, routing = schedule.dispatch(x, topk_ids, expert_map, self.input_scales[0])
+        rows = schedule.first(operand, self.first, routing, x.dtype)
+        if trace is not None:
+            trace.append((rows, routing))
+        operand = rows, None, None
+        if schedule.requantize is not None:
+            operand = schedule.requantize(rows, routing, self.input_scales[1])
+        del rows
+        rows, row_scales = schedule.second(operand, second, routing, schedule.output_type), operand[2]
+        del operand
+        return schedule.combine(rows, row_scales, second.bias, topk_weights, routing)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """The kernels are compiled for contiguous tensors on 16-byte boundaries."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

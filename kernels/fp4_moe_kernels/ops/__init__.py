@@ -1,0 +1,1 @@
+"""The Triton kernels that every target shares, one op to a file."""

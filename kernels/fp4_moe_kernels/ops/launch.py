@@ -1,0 +1,32 @@
+"""Launching the layer's kernels at little cost to the host."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+
+class Launch:
+    """A kernel with its plan, which is its last argument, and its launch options.
+
+    Triton's own dispatch inspects every argument and hashes the plan on each call. The layer's kernels
+    specialize on no integer, and its tensors are all aligned to 16 bytes, so the argument types and the
+    device are enough to find the compiled code again.
+    """
+
+    def __init__(self, kernel: Any, plan: Any, options: dict[str, Any]) -> None:
+        self.kernel, self.plan, self.options = kernel, plan, options
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def __call__(self, programs: int, *args: Tensor | int | None) -> None:
+        key = (args[0].device, *[getattr(arg, "dtype", arg is None) for arg in args])  # type: ignore[union-attr]
+        if (compiled := self._compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*args, self.plan)
+        else:  # the interpreter returns None, and so comes here every time
+            self._compiled[key] = self.kernel[(programs,)](*args, self.plan, **self.options)
+
+
+@functools.cache
+def bind(kernel: Any, plan: Any, dependent: bool, **options: int) -> Launch:
+    """The one `Launch` of these settings. `dependent` lets it start before the previous kernel ends."""
+    return Launch(kernel, plan, options | {"launch_pdl": True} if dependent else options)

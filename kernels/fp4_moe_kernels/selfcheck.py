@@ -1,0 +1,124 @@
+"""Running the kernels against the reference before they are trusted."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4_moe_kernels.formats.spec import NVFP4_RANGE
+from fp4_moe_kernels.formats.weights import ExpertWeights
+from fp4_moe_kernels.layer import TritonLayer
+from fp4_moe_kernels.reference import ReferenceLayer, local_experts
+from fp4_moe_kernels.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.synthetic import random_weights
+
+# Relative to the norm of each row, and of all rows. Rounding to BF16 alone gives about 0.002.
+WORST_ROW = 0.02
+ALL_ROWS = 0.006
+_EXPERTS = 4
+
+
+class KernelMismatchError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a layer will be called. `num_ids` counts the experts of all ranks, if an expert map is used.
+
+    With `max_tokens`, every kernel that a batch up to that size can need is compiled and checked, so that
+    none compiles while serving. Without it, two small batches are checked.
+    """
+
+    top_k: int = 2
+    dtype: torch.dtype = torch.bfloat16
+    num_ids: int | None = None
+    max_tokens: int | None = None
+
+
+def compare(
+    layer: TritonLayer,
+    reference: ReferenceLayer,
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None = None,
+    tokens: Tensor | slice = slice(None),
+) -> Tensor:
+    """Run the layer, check each half of it on `tokens`, and return its output.
+
+    The second half starts from the kernels' own activations. End to end, a last bit's difference before
+    requantizing grows to a few percent, which would hide real faults.
+    """
+    trace: list = []
+    out = layer(x, topk_weights, topk_ids, expert_map, trace)
+    ((rows, routing),) = trace
+    places = torch.arange(topk_ids.numel(), device=x.device) if routing.tiles is None else routing.row_of_pair
+    experts = local_experts(topk_ids[tokens], layer.shape.num_experts, expert_map)
+    live = experts.flatten() >= 0
+    rows = rows[places.view_as(topk_ids)[tokens].flatten() * live]
+    if rows.ndim == 3:  # K was split, and the kernel that requantizes has yet to add and activate
+        activation, sums = layer.shape.activation, rows.sum(1)
+        gate, up = sums.unflatten(1, (-1, 2, 8)).unbind(2) if activation.gated else (None, sums)
+        rows = activation(gate, up).flatten(1).to(x.dtype)
+    columns = layer.column_order.argsort()[: layer.shape.intermediate].to(x.device)
+    hidden = rows[:, columns].where(live[:, None], 0.0)
+    require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live])
+    require_close("second", out[tokens], reference.output(hidden, topk_weights[tokens], experts))
+    return out
+
+
+def require_close(half: str, got: Tensor, want: Tensor) -> None:
+    error, size = (got.double() - want.double()).norm(dim=1), want.double().norm(dim=1)
+    if not ((error <= WORST_ROW * size).all() and error.norm() <= ALL_ROWS * size.norm()):
+        raise KernelMismatchError(
+            f"the {half} half of the layer is off by {error.norm() / size.norm():.2%}, "
+            f"and by {(error / size.clamp(min=1e-300)).max():.2%} in its worst row"
+        )
+
+
+@functools.cache
+def find_fault(shape: LayerShape, usage: Usage, bias: torch.dtype | None, device: torch.device) -> str | None:
+    """Why this layer's kernels cannot be used, or None.
+
+    The layer has the real shape, so these are the very kernels that will serve. Only its first few
+    experts exist, with random weights, and no pair is routed to the others.
+    """
+    gemm, generator = shape.gemm, torch.Generator(device).manual_seed(0)
+    weights = random_weights(
+        gemm.weights.name, min(_EXPERTS, shape.num_experts), shape.hidden, shape.intermediate, generator,
+        gated=shape.activation.gated, bias=bias, input_scales=(NVFP4_RANGE / 8, NVFP4_RANGE / 64),
+    )  # fmt: skip
+    reference = ReferenceLayer(weights, shape.activation, gemm.activations)
+    call = usage.top_k, usage.num_ids or shape.num_experts, usage.dtype
+    batches = [1, 17] if usage.max_tokens is None else distinct_batches(shape, usage.max_tokens, *call)
+    expert_map = None
+    if usage.num_ids is not None:
+        expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=device)
+        expert_map[shape.num_experts :] = -1
+    layer = TritonLayer(weights, shape)
+    for tokens in batches:
+        tile_rows = schedule_for(shape, tokens, *call).dispatch.tile_rows
+        x, topk_weights, ids = _case(weights, tokens, tile_rows, usage, generator)
+        try:
+            compare(layer, reference, x, topk_weights, ids, expert_map, (ids >= 0).any(1))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a compiler can fail in any way
+            return f"with a batch of {tokens}, {type(error).__name__}: {error}"
+    return None
+
+
+def _case(
+    weights: ExpertWeights, tokens: int, tile_rows: int, usage: Usage, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As far as the batch allows, its experts get a full, a half, a quarter and a one-row tile."""
+    device, pairs = weights.device, tokens * usage.top_k
+    counts = torch.tensor([1, tile_rows // 4, tile_rows // 2, tile_rows + 3][-weights.num_experts :], device=device)
+    chosen = torch.repeat_interleave(counts)[:pairs].int()
+    ids = torch.full((pairs,), -1, dtype=torch.int32, device=device)
+    ids[torch.randperm(pairs, generator=generator, device=device)[: len(chosen)]] = chosen
+    x = torch.randn(tokens, weights.hidden, generator=generator, dtype=usage.dtype, device=device)
+    topk_weights = 0.5 + torch.rand(tokens, usage.top_k, generator=generator, dtype=torch.float32, device=device)
+    return x, topk_weights, ids.view(tokens, -1)

@@ -1,0 +1,47 @@
+"""Seeded random experts, for the self-check and for benchmarks."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_kernels.formats.weights import ExpertWeights, Projection
+
+
+def random_weights(
+    format: str,
+    num_experts: int,
+    hidden: int,
+    intermediate: int,
+    generator: torch.Generator,
+    *,
+    gated: bool = True,
+    bias: torch.dtype | None = None,
+    input_scales: tuple[float, float] | None = None,
+) -> ExpertWeights:
+    """Rows of about unit norm, on the generator's device. Every expert and projection has its own scales."""
+    device = generator.device
+
+    def draw(low: int, high: int, *shape: int) -> Tensor:
+        size = (num_experts, *shape)
+        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8, device=device)
+
+    def projection(n: int, k: int) -> Projection:
+        codes, blocks = draw(0, 256, n, k // 2), k // FORMATS[format].block
+        step = 1 / (3 * math.sqrt(k))  # a random code is about 3 in size
+        if format == "nvfp4":
+            scales, global_scales = draw(104, 127, n, blocks), draw(64, 192).float() * (step / 200 / 128)
+        else:
+            top = 128 + round(math.log2(step))
+            scales, global_scales = draw(top - 3, top + 1, n, blocks), draw(1, 2).float()
+        biases = None if bias is None else (draw(0, 256, n).float() / 256 - 0.5).to(bias)
+        return Projection(codes, scales, global_scales, biases)
+
+    return ExpertWeights(
+        format,
+        projection(intermediate, hidden) if gated else None,
+        projection(intermediate, hidden),
+        projection(hidden, intermediate),
+        None if input_scales is None else torch.tensor(input_scales, dtype=torch.float32, device=device),
+    )

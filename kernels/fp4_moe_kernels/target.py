@@ -1,0 +1,57 @@
+"""What a device can run."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+
+BACKENDS = ("auto", "triton", "torch")
+
+
+@dataclass(frozen=True)
+class Target:
+    """capability: 90 for sm_90 and so on; 0 for a CPU or a GPU that is not NVIDIA's."""
+
+    is_gpu: bool
+    capability: int = 0
+    processors: int = 1
+
+    @property
+    def native(self) -> bool:
+        """Whether it has dependent launches, E4M3 conversion and an approximate tanh."""
+        return self.capability >= 90
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def has_fp4_cores(self) -> bool:
+        return self.capability >= 100
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(is_gpu=False)
+    properties = torch.cuda.get_device_properties(device)
+    capability = 0 if torch.version.hip else 10 * properties.major + properties.minor
+    return Target(True, capability, properties.multi_processor_count)
+
+
+def uses_triton(backend: str, target: Target) -> bool:
+    if backend not in BACKENDS:
+        raise ValueError(f"Unknown backend {backend!r}. Use one of: {', '.join(BACKENDS)}.")
+    if backend == "triton" and not target.is_gpu and not triton.knobs.runtime.interpret:
+        raise ValueError(
+            "The triton backend needs a GPU. On a CPU use the torch backend, "
+            "or set TRITON_INTERPRET=1 before Python starts."
+        )
+    return backend == "triton" or (backend == "auto" and target.is_gpu)
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever its arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,117 @@
+"""Every tile that a batch can get, compiled for its GPU and read as machine code."""
+
+import re
+
+import pytest
+import torch
+
+from fp4_moe_kernels import SWIGLU_OAI, Activation
+from support import sass
+from support.offline import GPUS, Case, compile_layer
+
+QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
+MIXTRAL = {"hidden": 4096, "intermediate": 14336, "experts": 8, "top_k": 2, "weights": "nvfp4"}
+GPT_OSS = {"hidden": 2880, "intermediate": 2880, "experts": 128, "top_k": 4, "weights": "mxfp4",
+           "activation": SWIGLU_OAI, "bias": True}  # fmt: skip
+NEMOTRON = {"hidden": 2688, "intermediate": 1856, "experts": 128, "top_k": 6, "weights": "nvfp4",
+            "activation": Activation("relu2", gated=False)}  # fmt: skip
+
+
+def name(case):
+    dtype = "-fp16" * (case.dtype == torch.float16)
+    return f"{case.gpu}-{case.hidden}x{case.intermediate}-{case.weights}-{case.activations}{dtype}"
+
+
+def gemms_of(compiler, case, batches=None):
+    binaries = compiler(compile_layer, case, batches)
+    for binary in binaries:
+        assert binary.shared <= GPUS[case.gpu][1]
+        if "gemm" not in binary.name:  # the quantizer's arithmetic keeps subnormals
+            assert not re.search(r"(mul|div\.rn|fma\.rn|add)\.ftz", binary.assembly)
+    return [binary for binary in binaries if "gemm" in binary.name]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("sm_90", **QWEN, activations="fp8"),
+        Case("sm_90", **QWEN, activations="nvfp4"),
+        Case("sm_90", **QWEN, activations="bf16", dtype=torch.float16),
+        Case("sm_90", **GPT_OSS, activations="bf16"),
+        Case("sm_90", **GPT_OSS, activations="fp8", ranks=2),
+        Case("sm_90", **MIXTRAL, activations="fp8"),
+        *(
+            pytest.param(Case("sm_90", **shape, activations=activations, dtype=dtype), marks=pytest.mark.slow)
+            for shape in (MIXTRAL, GPT_OSS, NEMOTRON)
+            for activations in ("bf16", "nvfp4_static", "mxfp8")
+            for dtype in (torch.bfloat16, torch.float16)
+        ),
+    ],
+    ids=name,
+)
+def test_hopper_tiles_use_wgmma_without_spills_or_hazards(compiler, case):
+    gemms = gemms_of(compiler, case)
+    assert {gemm.plan.tile_rows for gemm in gemms} >= {16, 32, 64, 128} | ({256} if case.experts == 8 and case.activations == "fp8" else set())  # fmt: skip
+    for gemm in gemms:
+        loops = sass.main_loops(gemm.sass)
+        assert len(loops) == gemm.plan.teams * {16: 1, 32: 2}.get(gemm.plan.tile_rows, 3), gemm.plan
+        for loop in loops:
+            assert any(op.startswith("QGMMA" if case.activations == "fp8" else "HGMMA") for op in loop)
+            assert not sass.spills(loop), gemm.plan
+        assert not sass.hazards(gemm.sass), gemm.plan
+
+
+def test_the_hazard_check_sees_a_hazard():
+    loop = """
+        .L_x_1:
+        LOP3.LUT R5, R9, 0x7, RZ, 0xc0, !PT ;
+        HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0 ;
+        WARPGROUP.DEPBAR.LE gsb0, 0x{pending} ;
+        @P0 BRA `(.L_x_1) ;
+    """
+    assert len(sass.hazards(loop.format(pending=1))) == 1
+    assert not sass.hazards(loop.format(pending=0))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(gpu, **shape, activations=activations)
+        for gpu in ("sm_100", "sm_120")
+        for shape, activations in ((QWEN, "nvfp4"), (GPT_OSS, "mxfp4"), (GPT_OSS | {"hidden": 3072}, "mxfp8"))
+    ],
+    ids=name,
+)
+def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
+    gemms = gemms_of(compiler, case)
+    assert {gemm.plan.tile_rows for gemm in gemms} == {16, 32, 64, 128}
+    opcode = r"tcgen05\.mma" if case.gpu == "sm_100" else r"mma\.sync"
+    kind = {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4(nvf4)?", "mxfp8": "mxf8f6f4"}[case.activations]
+    for gemm in gemms:
+        products = re.findall(rf"(?:tcgen05\.mma|mma\.sync)\S+", gemm.assembly)
+        assert products, gemm.plan
+        assert all(re.match(rf"{opcode}\S*kind::{kind}\.block_scale", text) for text in products), products[0]
+        assert not sass.spills(sass.opcodes(gemm.sass)), gemm.plan
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("sm_80", **QWEN, activations="nvfp4"),
+        Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16),
+        Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
+        Case("sm_100", **GPT_OSS, activations="bf16"),
+        Case("sm_120", **GPT_OSS, activations="bf16"),
+        Case("gfx950", **QWEN, activations="mxfp4", ranks=2),
+    ],
+    ids=name,
+)
+def test_portable_tiles_fit_each_gpu(compiler, case):
+    gemms = gemms_of(compiler, case)
+    assert {gemm.plan.tile_rows for gemm in gemms} == {16, 64, 128}
+    for gemm in gemms:
+        assert "portable" in gemm.name
+        assert re.search(r"mma\.|v_mfma", gemm.assembly)
+        assert "griddepcontrol" not in gemm.assembly
+        assert not sass.hazards(gemm.sass), gemm.plan
+        assert not sass.spills(sass.opcodes(gemm.sass)), gemm.plan
