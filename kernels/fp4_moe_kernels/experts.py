@@ -34,6 +34,7 @@ class Fp4Experts(nn.Module):
     gemm: `portable` passes over the GEMM that is written for this GPU.
     usage: the calls that the self-check should rehearse.
     batch_invariant: a token gets the same bytes in any batch, at some cost to the smallest batches.
+    weights_inputs: the router's weight scales an expert's input instead of its output, as in Llama 4.
     """
 
     def __init__(
@@ -47,13 +48,14 @@ class Fp4Experts(nn.Module):
         scale_rule: str | None = None,
         usage: Usage | None = None,
         batch_invariant: bool = False,
+        weights_inputs: bool = False,
     ) -> None:
         super().__init__()
         format, target = get_format(activations, scale_rule), target_of(weights.device)
         _check_layer(weights, activation, gemm)
         self.weight_format, self.activations = weights.format, activations
         self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
-        self.device = weights.device
+        self.device, self.weights_inputs = weights.device, weights_inputs
         self.layer: TritonLayer | ReferenceLayer
         if uses_triton(backend, target):
             best = best_gemm(target, FORMATS[weights.format], format, gemm)
@@ -88,6 +90,8 @@ class Fp4Experts(nn.Module):
             topk_weights = topk_weights.float()
         if x.requires_grad or topk_weights.requires_grad:
             x, topk_weights = x.detach(), topk_weights.detach()
+        if self.weights_inputs:
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         with launching_on(self.device):
             return self.layer.forward(x, topk_weights, topk_ids, expert_map)
 
@@ -100,6 +104,8 @@ class Fp4Experts(nn.Module):
             )
         if shape[1] > MAX_TOP_K:
             raise ValueError(f"A token may choose up to {MAX_TOP_K} experts, not {shape[1]}.")
+        if self.weights_inputs and shape[1] > 1:
+            raise ValueError(f"Router weights on the input need one expert to a token, not {shape[1]}.")
         if topk_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}.")
         if x.dtype not in (torch.bfloat16, torch.float16) and (x.dtype, self.kernel) != (torch.float32, "torch"):

@@ -59,11 +59,11 @@ def build(gemm, device):
 
         context = emulating()
 
-    def build(weights, activations, activation=SWIGLU, processors=None, **options):
+    def build(weights, activations, activation=SWIGLU, emulated=None, **options):
         formats = FORMATS[weights.format], FORMATS[activations]
         if gemm == "blackwell" and not BlackwellGemm.takes(*formats):
             pytest.skip("FP4 tensor cores do not take this pair of formats")
-        chosen = kind(target if processors is None else Target(True, target.capability, processors), *formats)
+        chosen = kind(target if device.type == "cuda" else emulated or target, *formats)
         shape = LayerShape(chosen, weights.hidden, weights.intermediate, weights.num_experts, activation, **options)
         return Subject(TritonLayer(weights, shape), ReferenceLayer(weights, activation, formats[1]))
 

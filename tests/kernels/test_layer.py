@@ -8,6 +8,7 @@ import torch
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Projection
 from fp4_moe_kernels.gemm.hopper_unpack import k_order
 from fp4_moe_kernels.ops.route import Routing
+from fp4_moe_kernels.target import Target
 from support import oracle
 from support.cases import ACTIVATIONS, make_batch, make_weights
 
@@ -113,7 +114,7 @@ def test_split_k(build, device, activations, activation, long):
     sizes = (2688, 128) if long == "first" else (128, 2688)
     weights = make_weights("nvfp4", 1 if long == "second" else 4, *sizes, device, gated=activation.gated, bias=torch.bfloat16)  # fmt: skip
     batch = make_batch(weights, 1, top_k=1)
-    subject = build(weights, activations, activation, processors=132)
+    subject = build(weights, activations, activation, emulated=Target(True, 90, 132))
     assert getattr(subject.schedule(*batch), long).launch.plan.split == 2
     subject(*batch)
 
@@ -137,6 +138,12 @@ def test_the_tilings_of_very_large_experts(build, device, monkeypatch, changes):
         assert build(weights, "fp8")(x, gates, ids).any(1).all()
     finally:
         schedule_for.cache_clear()
+
+
+@pytest.mark.parametrize("gemm", ["blackwell"])
+def test_mxfp8_on_sm_120(build, device):
+    weights = make_weights("mxfp4", 2, 256, 128, device)
+    assert build(weights, "mxfp8", emulated=Target(True, 120))(*make_batch(weights, 3)).any()
 
 
 @pytest.mark.parametrize("tokens", [1, 7])

@@ -16,7 +16,7 @@ from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.layer import TritonLayer
-from fp4_moe_kernels.ops.launch import bind
+from fp4_moe_kernels.ops.launch import LAUNCHES
 from fp4_moe_kernels.schedule import LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import Target
@@ -81,7 +81,7 @@ class Driver:
 
 def use(gpu):
     triton.runtime.driver.set_active(Driver(gpu))
-    bind.cache_clear()
+    LAUNCHES.clear()
     schedule_for.cache_clear()
     target, _, processors = GPUS[gpu]
     return Target(True, target.arch if target.backend == "cuda" else 0, processors)

@@ -64,29 +64,37 @@ def quantize_torch(x: Tensor, format: Format, global_scale: Tensor | None = None
     amax = blocks.abs().amax(2)
     broken = ~amax.isfinite()
     scales = row_scales = None
-    if format.scale == "e4m3":
+    if format.block:
         if format.row_scale == "dynamic":
             row_scales = _nvfp4_row_scales(x)
-        multiplier = global_scale if row_scales is None else row_scales.float().reciprocal()[:, None]
-        assert multiplier is not None
-        scales = E4M3.encode(multiplier * (amax * (1 / E2M1.largest))).masked_fill_(broken, E4M3_NAN)
-        scaled = blocks * nvfp4_element_multipliers(scales, multiplier)[..., None]
-    elif format.scale == "e8m0":
-        exponent = (amax.view(torch.int32) + format.exponent_carry >> 23) - format.element.max_exponent
-        exponent = exponent.clamp_(min=0)
-        scales = exponent.to(torch.uint8).masked_fill_(broken, E8M0_NAN)
-        scaled = blocks * (254 - exponent << 23).view(torch.float32)[..., None]
+        outer = global_scale if row_scales is None else row_scales.float().reciprocal()[:, None]
+        scales = block_scales(amax, format, outer)
+        scaled = blocks * element_multipliers(scales, format, outer)[..., None]
+        scales.masked_fill_(broken, E4M3_NAN if format.scale == "e4m3" else E8M0_NAN)
     else:
         row_scales = _divide(amax, E4M3.largest).clamp_(min=FP32_LEAST_NORMAL)
         row_scales = row_scales.masked_fill_(broken, math.nan)[:, 0]
         scaled = blocks / row_scales[:, None, None]
     codes = format.element.encode(scaled).mul_(~broken[..., None]).flatten(1)
     data = pack_nibbles(codes) if format.element.bits == 4 else codes
-    return Quantized(format, data, scales, row_scales, global_scale if format.row_scale == "static" else None)
+    return Quantized(format, data, scales, row_scales, global_scale)
 
 
-def nvfp4_element_multipliers(scales: Tensor, global_scale: Tensor) -> Tensor:
-    """What a block's values are multiplied by before they are rounded to E2M1."""
+def block_scales(amax: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """The scale codes of blocks with these finite maxima. NVFP4 needs its encode multiplier G."""
+    assert format.element is not None
+    if format.scale == "e4m3":
+        assert global_scale is not None
+        return E4M3.encode(global_scale * (amax * (1 / E2M1.largest)))
+    exponent = ((amax.view(torch.int32) + format.exponent_carry) >> 23) - format.element.max_exponent
+    return exponent.clamp_(min=0).to(torch.uint8)
+
+
+def element_multipliers(scales: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """What each block's values are multiplied by before they are rounded."""
+    if format.scale == "e8m0":
+        return ((254 - scales.int()) << 23).view(torch.float32)
+    assert global_scale is not None
     steps = E4M3.decode(scales) * global_scale.reciprocal()
     return steps.reciprocal_().clamp_(max=FP32_MAX).masked_fill_(scales == 0, 0.0)
 

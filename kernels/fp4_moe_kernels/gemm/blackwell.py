@@ -21,6 +21,7 @@ _WEIGHT_ROWS = 128
 class BlackwellPlan(TiledPlan):
     activations: Format
     step: int  # along K
+    widen: bool  # Triton multiplies FP4 by FP8 on sm_120's tensor cores only if both are FP8
 
 
 @triton.jit
@@ -31,6 +32,7 @@ def _multiply(
     """Weights are the left operand, so that a tile may hold as few as 16 pairs."""
     X_PER_BYTE: tl.constexpr = 8 // P.activations.element.bits
     X_TYPE: tl.constexpr = "e2m1" if X_PER_BYTE == 2 else "e4m3"
+    W_TYPE: tl.constexpr = "e4m3" if P.widen else "e2m1"
     block = tl.arange(0, P.step // P.block)[None, :]
     codes_at = codes_ptr + weight_row[:, None] * (P.k // 2) + tl.arange(0, P.step // 2)[None, :]
     scales_at = scales_ptr + weight_row[:, None] * (P.k // P.block) + block
@@ -43,8 +45,12 @@ def _multiply(
         x_blocks = tl.load(x_blocks_at + step * (P.step // P.block))
         if P.activations.scale == "e4m3":
             scales, x_blocks = scales.to(tl.float8e4nv, bitcast=True), x_blocks.to(tl.float8e4nv, bitcast=True)
-        acc = tl.dot_scaled(codes, scales, "e2m1", x, x_blocks, X_TYPE, acc)
-    return acc
+        if P.widen:  # `s e e m` becomes the E4M3 `s 0 0 e e m 0 0`, which is its value / 64
+            pairs = codes.to(tl.int8, bitcast=True)
+            codes = tl.join(pairs << 4 >> 2, pairs >> 2).reshape(P.weight_rows, P.step) & -0x64
+            codes = codes.to(tl.float8e4nv, bitcast=True)
+        acc = tl.dot_scaled(codes, scales, W_TYPE, x, x_blocks, X_TYPE, acc)
+    return acc * 64.0 if P.widen else acc
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -79,10 +85,10 @@ class BlackwellGemm(GroupedGemm):
     def plan(self, problem: Problem, workload: Workload) -> Product:
         rows = problem.tile_rows
         small = self.target.capability >= 120  # 99 KB of shared memory, and sums in registers
-        long_step = problem.k % 256 == 0 and not (small and rows > 32)
+        long_step = problem.k % 256 == 0 and rows <= (32 if small else 64)
         plan = BlackwellPlan(
             **vars(problem), weight_rows=_WEIGHT_ROWS, native=self.native, activations=self.activations,
-            step=256 if long_step else 128,
+            step=256 if long_step else 128, widen=small and self.activations.name == "mxfp8",
         )  # fmt: skip
         options = {"num_warps": 8 if rows > 32 else 4, "num_stages": 3 if small else 4}
         return Product(bind(_blackwell_gemm_kernel, plan, self.native, **options))

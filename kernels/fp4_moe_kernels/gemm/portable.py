@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4_moe_kernels.formats.codes import unpack_nibbles
 from fp4_moe_kernels.formats.window import ScaleWindow, window_for
-from fp4_moe_kernels.gemm.base import ALIGNMENT, GroupedGemm, Problem, Product, Workload, to_panels
+from fp4_moe_kernels.gemm.base import GroupedGemm, Problem, Product, Workload, to_panels
 from fp4_moe_kernels.gemm.tiled import TiledPlan, tiled_gemm
 from fp4_moe_kernels.ops.launch import bind
 from fp4_moe_kernels.ops.numerics import INTERPRETED, from_bits, narrow, round_to, widen
@@ -22,16 +21,18 @@ class PortablePlan(TiledPlan):
 
 
 @triton.jit
-def _decode(nibbles: tl.tensor, scales: tl.tensor, TYPE: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """[N, 64] codes in the top nibble of an int16, and their [N, 64 / block] scale bytes."""
-    # `s e e m` becomes the FP16 `s 0 0 0 e e m 0...`, which is its value times 2^-14.
-    values = (nibbles >> 3 & -0x7200).to(tl.float16, bitcast=True).to(tl.float32)
-    scale = from_bits((scales.to(tl.int32) << 20) + (P.window.least_bits + (14 << 23)))
-    values = (values.reshape(P.weight_rows, 64 // P.block, P.block) * scale[:, :, None]).reshape(P.weight_rows, 64)
+def _decode(codes: tl.tensor, scales: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """FP32 [N, 128] from [N, 64] packed codes and their scale bytes."""
     ROUNDING: tl.constexpr = P.window.rounding
+    # `s e e m` moves to FP32's sign and to the foot of its exponent, where it reads as its value * 2^-126.
+    pairs = codes.to(tl.int8, bitcast=True).to(tl.int32)
+    bits = tl.join(pairs << 28 >> 6, pairs << 18) & -0x7E400000
+    BOOST: tl.constexpr = 126 if ROUNDING is None else 120  # as much as the window leaves room for
+    scale = from_bits((scales.to(tl.int32) << 20) + (P.window.least_bits + (BOOST << 23)))
+    values = from_bits(bits).reshape(P.weight_rows, 128 // P.block, P.block) * scale[:, :, None]
     if ROUNDING is not None:
-        values = round_to(values, ROUNDING, False)
-    return narrow(values, TYPE)
+        values = round_to(values * 2.0 ** (126 - BOOST), ROUNDING, False)
+    return values.reshape(P.weight_rows, 128)
 
 
 @triton.jit
@@ -40,21 +41,19 @@ def _multiply(
     weight_row: tl.tensor, P: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Weights are the right operand. On the left they would come from registers, which races on Hopper."""
-    SCALES: tl.constexpr = 64 // P.block
+    SCALES: tl.constexpr = 128 // P.block
     panel_row = (weight_row // 64 * (P.k // 128 * 64) + weight_row % 64)[:, None]
     codes_at = codes_ptr + panel_row * 64 + tl.arange(0, 64)[None, :]
-    scales_at = scales_ptr + panel_row * (2 * SCALES) + tl.arange(0, SCALES)[None, :]
-    x_at = x_ptr + source[:, None] * P.k + tl.arange(0, 64)[None, :]
+    scales_at = scales_ptr + panel_row * SCALES + tl.arange(0, SCALES)[None, :]
+    x_at = x_ptr + source[:, None] * P.k + tl.arange(0, 128)[None, :]
     acc = tl.full((P.tile_rows, P.weight_rows), 0, tl.float32)
     for step in range(P.k // 128):
-        codes = tl.load(codes_at + step * (64 * 64)).to(tl.int16)
-        for half in tl.static_range(2):
-            x = tl.load(x_at + (step * 128 + half * 64))
-            scales = tl.load(scales_at + (step * (64 * 2 * SCALES) + half * SCALES))
-            w = _decode(codes << (12 - 4 * half), scales, x.dtype, P)
-            if INTERPRETED:  # its BF16 product is wrong
-                x, w = widen(x), widen(w)
-            acc = tl.dot(x, w.trans(), acc)
+        x = tl.load(x_at + step * 128)
+        codes, scales = tl.load(codes_at + step * (64 * 64)), tl.load(scales_at + step * (64 * SCALES))
+        w = narrow(_decode(codes, scales, P), x.dtype)
+        if INTERPRETED:  # its BF16 product is wrong
+            x, w = widen(x), widen(w)
+        acc = tl.dot(x, w.trans(), acc)
     return acc.trans()
 
 
@@ -81,11 +80,9 @@ class PortableGemm(GroupedGemm):
         return RowCoding(self.activations, self.value_type(dtype), width)
 
     def encode(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Byte j of each 128 values holds values j and j + 64, so that decoding interleaves nothing."""
         k = 2 * codes.shape[2]
         codes, scales, units = window_for(self.activations).fit(codes, scales, self.weights)
-        low, high = unpack_nibbles(codes).unflatten(2, (-1, 2, ALIGNMENT // 2)).unbind(3)
-        return to_panels(low | high << 4, k), to_panels(scales, k), units
+        return to_panels(codes, k), to_panels(scales, k), units
 
     def tile_rows(self, rows_per_expert: float, shortest_k: int) -> int:
         return 16 if rows_per_expert <= 8 else 64 if rows_per_expert <= 48 else 128

@@ -1,6 +1,5 @@
 """Launching the layer's kernels at little cost to the host."""
 
-import functools
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +25,12 @@ class Launch:
             self._compiled[key] = self.kernel[(programs,)](*args, self.plan, **self.options)
 
 
-@functools.cache
+LAUNCHES: dict[tuple[object, ...], Launch] = {}
+
+
 def bind(kernel: Any, plan: Any, dependent: bool, **options: int) -> Launch:
     """The one `Launch` of these settings. `dependent` lets it start before the previous kernel ends."""
-    return Launch(kernel, plan, options | {"launch_pdl": True} if dependent else options)
+    if dependent:
+        options["launch_pdl"] = True
+    key = (id(kernel), plan, *options.items())  # hashing a kernel would parse all its source
+    return LAUNCHES.setdefault(key, Launch(kernel, plan, options))

@@ -1,0 +1,3 @@
+from fp4_moe_plugin.cli import main
+
+main()

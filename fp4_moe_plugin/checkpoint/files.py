@@ -1,0 +1,178 @@
+"""A model's folder: its configs, and its tensors read piece by piece. Nothing is unpickled."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fp4_moe_plugin.checkpoint.config import quantization_config
+from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.errors import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "U16": torch.uint16,
+    "I32": torch.int32, "U32": torch.uint32, "I64": torch.int64, "U64": torch.uint64,
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+}  # fmt: skip
+_AGAIN = "Download or copy the model again."
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """It is read with plain reads, since mapped pages would count against the process's memory."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, index: int) -> "StoredTensor":
+        offset = self.offset + index * (self.nbytes // self.shape[0])
+        return StoredTensor(self.name, self.dtype, self.shape[1:], self.path, offset)
+
+    def read_bytes(self, start: int, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.numpy().data) != size:
+                raise CheckpointError(f"{self.path} ends inside {self.name}. {_AGAIN}")
+        return data
+
+    def read(self) -> Tensor:
+        return self.read_bytes(0, self.nbytes).view(self.dtype).view(self.shape)
+
+    def outline(self) -> Tensor:
+        """Its shape and type, without reading it."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+class Checkpoint:
+    """`model` is a folder or a Hugging Face name."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.folder = _folder_of(str(model))
+        self.config = read_json(self.folder / "config.json")
+
+    @cached_property
+    def quantization(self) -> Json | None:
+        side_file = self.folder / "hf_quant_config.json"
+        inline = quantization_config(self.config)
+        return read_json(side_file) if needs_side_file(inline) and side_file.exists() else inline
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for path in self._shards():
+            for tensor in read_header(path):
+                if tensor.name in tensors:
+                    raise CheckpointError(
+                        f"{tensor.name} is in both {tensors[tensor.name].path.name} and {path.name}. "
+                        "Remove the file that does not belong to this model."
+                    )
+                tensors[tensor.name] = tensor
+        return tensors
+
+    def _shards(self) -> list[Path]:
+        index = self.folder / INDEX
+        if not index.exists():
+            paths = sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
+            if not paths:
+                raise CheckpointError(
+                    f"{self.folder} holds no .safetensors file. Pickled weights (.bin, .pt) are never "
+                    "opened; save the model as safetensors."
+                )
+            return paths
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise CheckpointError(f'{index} has no "weight_map" of tensor names to file names. {_AGAIN}')
+        names = sorted(set(weight_map.values()))
+        for name in names:  # by name alone, since the files of a Hugging Face cache are links out of it
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise CheckpointError(f"{index} names {name!r}, which is outside the model's folder. {_AGAIN}")
+            if not (self.folder / name).is_file():
+                raise CheckpointError(f"{index} names {name!r}, which is missing. {_AGAIN}")
+        return [self.folder / name for name in names]
+
+
+def needs_side_file(inline: Json | None) -> bool:
+    """ModelOpt may declare everything, or just its list of layers, in hf_quant_config.json alone."""
+    if inline is None:
+        return True
+    settings = inline.get("quantization", inline)
+    return str(settings.get("quant_algo")).upper() == "MIXED_PRECISION" and "quantized_layers" not in settings
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Give the folder that holds the model's config.json.") from None
+    except (ValueError, RecursionError) as error:
+        _refuse_lfs_pointer(path)
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} should hold a JSON object. Repair or replace it.")
+    return value
+
+
+def read_header(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "pt"):  # validates the header against the file's size
+            pass
+    except SafetensorError as error:
+        _refuse_lfs_pointer(path)
+        raise CheckpointError(f"{path} is cut short or damaged ({error}). {_AGAIN}") from None
+    with path.open("rb") as file:  # the library does not tell where a tensor lies
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        if entry["dtype"] not in DTYPES:
+            raise CheckpointError(f"{name} in {path} has the type {entry['dtype']}, which fp4_moe cannot read.")
+        shape = entry["shape"]
+        if entry["dtype"] == "F4":  # the file counts values, and PyTorch pairs of them
+            shape[-1] //= 2
+        offset = 8 + size + entry["data_offsets"][0]
+        tensors.append(StoredTensor(name, DTYPES[entry["dtype"]], tuple(shape), path, offset))
+    return tensors
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if b"git-lfs" in file.read(64):
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def _folder_of(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(f"{model} is a file. Give the folder that holds the model's config.json.")
+    if model.count("/") != 1 or model.startswith((".", "/", "~")):
+        raise CheckpointError(f"There is no folder {model}. Give a model's folder, or a Hugging Face owner/name.")
+    from huggingface_hub import snapshot_download
+
+    other_weights = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "original/*", "metal/*"]
+    try:
+        return Path(snapshot_download(model, ignore_patterns=other_weights))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise CheckpointError(
+            f"{model} is not a folder here, and Hugging Face did not supply it ({reason}). Check the name."
+        ) from None

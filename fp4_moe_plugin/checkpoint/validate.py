@@ -1,0 +1,60 @@
+"""What can be wrong with one tensor of an expert. Each check returns the fault in words, or None."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp4_moe_kernels.formats.codes import E4M3_NAN, E8M0_NAN, FP32_LEAST_NORMAL
+from fp4_moe_kernels.formats.spec import FORMATS
+
+WIDE_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def is_packed(dtype: torch.dtype) -> bool:
+    return dtype in (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def scale_format(scales: Tensor, inputs: int) -> str | None:
+    """The weight format that these block scales imply."""
+    if scales.dtype == torch.uint8:
+        return "nvfp4" if scales.shape[-1:] == (inputs // 16,) else "mxfp4"
+    return {torch.float8_e4m3fn: "nvfp4", torch.float8_e8m0fnu: "mxfp4"}.get(scales.dtype)
+
+
+def check_codes(codes: Tensor, outputs: int, inputs: int) -> str | None:
+    if not is_packed(codes.dtype) or codes.shape != (outputs, inputs // 2):
+        return f"is {describe(codes)}, but should be uint8 {[outputs, inputs // 2]}"
+    return None
+
+
+def check_scales(scales: Tensor, outputs: int, inputs: int, format: str) -> str | None:
+    block = FORMATS[format].block
+    if inputs % block:
+        return f"scales rows of {inputs}, which is not a multiple of {format}'s block of {block}"
+    if scale_format(scales, inputs) != format or scales.shape != (outputs, inputs // block):
+        dtype = "float8_e4m3fn" if format == "nvfp4" else "uint8"
+        return f"is {describe(scales)}, but should be {dtype} {[outputs, inputs // block]}"
+    if int(scales.view(torch.uint8).max()) >= (E4M3_NAN if format == "nvfp4" else E8M0_NAN):
+        return "holds a NaN or negative scale"
+    return None
+
+
+def check_scalar(scalar: Tensor) -> str | None:
+    if scalar.dtype not in WIDE_FLOATS or scalar.numel() != 1:
+        return f"is {describe(scalar)}, but should be one float32"
+    if not FP32_LEAST_NORMAL <= scalar.item() < math.inf:
+        return f"is {scalar.item()}, but should be positive and finite"
+    return None
+
+
+def check_floats(values: Tensor, *shape: int) -> str | None:
+    if values.dtype not in WIDE_FLOATS or values.shape != shape:
+        return f"is {describe(values)}, but should be floating-point {list(shape)}"
+    if not all(math.isfinite(bound) for bound in torch.aminmax(values)):
+        return "holds NaN or infinity"
+    return None

@@ -1,0 +1,80 @@
+"""The `fp4-moe` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from fp4_moe_plugin.errors import InputError
+
+app = typer.Typer(
+    help="Serve, convert and measure mixture-of-experts models with 4-bit experts.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, Argument(help="A folder or a Hugging Face name.")]
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, no_args_is_help=True)
+def serve(context: typer.Context) -> None:
+    """Serve a model: fp4-moe serve MODEL [any flags of vllm serve].
+
+    It runs vllm serve with --quantization fp4_moe; with no GPU, on the CPU.
+    """
+    from fp4_moe_plugin.serving.command import serve
+
+    serve(context.args)
+
+
+@app.command()
+def convert(
+    source: Model,
+    dest: Annotated[Path, Argument(help="A new folder, or that of an unfinished run of this command.")],
+    format: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: nvfp4; for gpt-oss, mxfp4.")] = None,
+    method: Annotated[Literal["rtn", "search"] | None, Option(help="Default: search.")] = None,
+    dialect: Annotated[Literal["compressed-tensors", "modelopt"], Option()] = "compressed-tensors",
+    ignore: Annotated[list[str] | None, Option(help="Expert layers to keep: names, globs or re:PATTERN.")] = None,
+) -> None:
+    """Quantize the routed experts of a BF16, FP16, FP32 or FP8 model to four bits."""
+    from fp4_moe_plugin.checkpoint.config import is_gpt_oss
+    from fp4_moe_plugin.checkpoint.files import Checkpoint
+    from fp4_moe_plugin.convert.conversion import Conversion
+    from fp4_moe_plugin.convert.report import summary_lines
+    from fp4_moe_plugin.convert.settings import Settings
+    from fp4_moe_plugin.progress import progress_bar
+
+    checkpoint = Checkpoint(source)
+    format = format or ("mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4")
+    conversion = Conversion(checkpoint, Settings(format, method or "search", dialect, tuple(ignore or ())))
+    try:
+        with progress_bar("Converting", conversion.total_bytes) as advance:
+            summary = conversion.run(dest, advance)
+    except OSError as error:
+        raise InputError(f"The conversion stopped: {error}. Once that is mended, the same command resumes.") from None
+    print(*summary_lines(summary, conversion.settings), sep="\n")
+
+
+def _spread_lists(arguments: list[str]) -> list[str]:
+    """`--tokens 1 4` becomes `--tokens 1 --tokens 4`, the only form of a list that Typer takes."""
+    lists = {"convert": ["--ignore"]}.get(arguments[0] if arguments else "", [])
+    spread: list[str] = []
+    flag = None
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag = argument if argument in lists else None
+        elif flag and spread[-1] != flag:
+            spread.append(flag)
+        spread.append(argument)
+    return spread
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(_spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name="fp4-moe")
+    except (InputError, OSError) as error:
+        sys.exit(f"fp4-moe: {error}")

@@ -1,0 +1,64 @@
+"""What a conversion was asked to do."""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    format: str
+    method: str
+    dialect: str
+    ignore: tuple[str, ...] = ()
+    calibration: Path | None = None
+    calibration_tokens: int = 0
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dialect == "modelopt" and self.format != "nvfp4":
+            raise InputError("The modelopt dialect holds NVFP4 only. Use --format nvfp4, or leave out --dialect.")
+        if self.method == "gptq" and self.calibration is None:
+            raise InputError("--method gptq needs text. Give --calibration FILE, or use --method search.")
+
+    @property
+    def has_input_scales(self) -> bool:
+        return self.calibration is not None and self.format == "nvfp4"
+
+
+def matches(pattern: str, module: str) -> bool:
+    """A `re:` pattern matches from the start. A name or a glob matches whole dotted parts, anywhere."""
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{module}.", f"*.{pattern}.*")
+    try:
+        return re.match(pattern[3:], module) is not None
+    except re.error as error:
+        raise InputError(f"--ignore {pattern!r} is not a valid regular expression: {error}.") from None
+
+
+def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: list[str]) -> list[StoredLayer]:
+    """The layers to convert. `others` are the names of the tensors that stay as they are in any case."""
+    chosen, used = [], set()
+    for layer in layers:
+        modules = {tensor.name.removesuffix(f".{name.suffix}") for name, tensor in layer.entries}
+        ignored = set()
+        for pattern in ignore:
+            hits = modules if matches(pattern, layer.layout.name) else {m for m in modules if matches(pattern, m)}
+            ignored |= hits
+            used |= {pattern} if hits else set()
+        if ignored and ignored != modules:
+            raise InputError(
+                f"--ignore covers {min(ignored)} but not {min(modules - ignored)}. "
+                f"A layer's experts share one format, so ignore all of {layer.layout.name} or none."
+            )
+        chosen += [] if ignored else [layer]
+    for pattern in ignore:
+        if pattern not in used and not any(matches(pattern, name.rpartition(".")[0]) for name in [*others, "lm_head."]):
+            raise InputError(f"--ignore {pattern!r} matches nothing. Expert layers are named like {layers[0].layout.name}.")
+    if not chosen:
+        raise InputError("--ignore covers every expert, which leaves nothing to convert.")
+    return chosen

@@ -1,0 +1,87 @@
+"""`load_experts`: one layer of a checkpoint as an `Fp4Experts`, without vLLM."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from fp4_moe_kernels import Activation, Fp4Experts, Usage
+from fp4_moe_kernels.target import target_of
+from fp4_moe_plugin.checkpoint.collector import Collector
+from fp4_moe_plugin.checkpoint.config import (
+    Declaration,
+    activation_of,
+    declaration_of,
+    is_gpt_oss,
+    text_config,
+    top_k_of,
+    weights_inputs,
+)
+from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.convert.rounding import loading_quantizer
+from fp4_moe_plugin.errors import CheckpointError
+from fp4_moe_plugin.options import Options, choose_activations
+
+
+def load_experts(
+    model: str | os.PathLike[str],
+    layer: int = 0,
+    activations: str = "auto",
+    backend: str = "auto",
+    device: str | torch.device = "cpu",
+    *,
+    activation: Activation | None = None,
+) -> Fp4Experts:
+    """The routed experts of the model's layer number `layer`.
+
+    model: a folder or a Hugging Face name. Unquantized experts become NVFP4 as they load.
+    activations, backend: as the options of the same names in vLLM.
+    activation: the function between the GEMMs, if the config does not tell it.
+    """
+    options = Options(activations, backend)
+    checkpoint = Checkpoint(model)
+    declaration = declaration_of(checkpoint.config, checkpoint.quantization)
+    layers = {key[1]: each for each in find_layers(checkpoint) if (key := layer_key(each.layout.name)) and not key[0]}
+    if layer not in layers:
+        raise CheckpointError(f"Layer {layer} has no routed experts. These have: {', '.join(map(str, layers))}.")
+    return build_experts(checkpoint, declaration, layers[layer], options, torch.device(device), activation)
+
+
+def collector_for(
+    checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer, device: torch.device
+) -> Collector:
+    layout = replace(layer.layout, biased=is_gpt_oss(checkpoint.config))
+    quantizer = None if declaration.dialect else loading_quantizer(device)
+    return Collector(layout, declaration, device, quantizer=quantizer)
+
+
+def build_experts(
+    checkpoint: Checkpoint,
+    declaration: Declaration,
+    layer: StoredLayer,
+    options: Options,
+    device: torch.device,
+    activation: Activation | None = None,
+) -> Fp4Experts:
+    config = checkpoint.config
+    activation = activation or activation_of(config, layer.layout.gated)
+    collector = collector_for(checkpoint, declaration, layer, device)
+    for name, tensor in layer.entries:
+        collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
+    scheme = declaration.scheme(layer.layout.name)
+    scheme = replace(scheme, weights=collector.format or scheme.weights)
+    activations, _ = choose_activations(options.activations, scheme, target_of(device))
+    text = text_config(config)
+    is_fp16 = (text.get("dtype") or text.get("torch_dtype")) == "float16"
+    return Fp4Experts(
+        collector.finish(static=activations == "nvfp4_static"),
+        activations,
+        activation=activation,
+        backend=options.backend,
+        gemm=options.gemm,
+        usage=Usage(top_k_of(config) or 1, torch.float16 if is_fp16 else torch.bfloat16),
+        batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+        weights_inputs=weights_inputs(config),
+    )

@@ -1,0 +1,36 @@
+"""vLLM's CPU platform, less its compiled extension, which the CUDA build lacks."""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+_KV_CACHE_BYTES = 2**30
+
+
+class TorchPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        return f"{__package__}.attention.TorchAttention"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{__package__}.worker.Communicator"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+        executor = parallel.distributed_executor_backend
+        parallel.worker_cls = f"{__package__}.worker.Worker"
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.compilation_config.custom_ops = ["none"]  # every layer in plain PyTorch
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _KV_CACHE_BYTES  # not most of the RAM
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = executor  # one rank needs no worker process

@@ -1,0 +1,75 @@
+"""A real `vllm serve` on each dialect, against Transformers in FP32 on the decoded weights."""
+
+import pytest
+
+from support.server import serving, transformers_scores
+
+pytestmark = pytest.mark.server
+TWO_RANKS = ("--tensor-parallel-size", "2")
+
+
+def assert_scores_match(server, twin, typical=0.03):
+    """A near tie in a router can flip one token's experts, so a few tokens may be further off."""
+    sequences, scores = server.generate()
+    errors = (scores - transformers_scores(twin, sequences)).abs()
+    print("ERR", errors.median(), errors.quantile(0.9), errors.max())
+    assert errors.median() < typical / 2
+    assert errors.quantile(0.9) < 2 * typical
+
+
+def test_modelopt_with_a_shared_expert_on_the_triton_kernels(tiny, tmp_path):
+    model = tiny("modelopt", model_type="qwen2_moe")
+    with serving(model.folder, tmp_path / "log", activations="bf16", backend="triton") as server:
+        assert_scores_match(server, model.twin)
+    line = "fp4_moe: weights nvfp4 (modelopt), activations bf16 (as asked), kernel portable."
+    assert server.log.read_text().count(line) == 1
+
+
+def test_compressed_tensors_nvfp4_on_two_ranks_that_cannot_split_blocks_evenly(tiny, tmp_path):
+    model = tiny("compressed-tensors-nvfp4")
+    with serving(model.folder, tmp_path / "log", *TWO_RANKS, activations="bf16") as server:
+        assert_scores_match(server, model.twin)
+
+
+def test_compressed_tensors_mxfp4_in_fp16(tiny, tmp_path):
+    model = tiny("compressed-tensors-mxfp4")
+    with serving(model.folder, tmp_path / "log", "--dtype", "float16", activations="bf16") as server:
+        assert_scores_match(server, model.twin, typical=0.004)
+
+
+def test_gpt_oss_with_expert_parallelism(tiny, tmp_path):
+    model = tiny("gpt-oss")
+    with serving(model.folder, tmp_path / "log", *TWO_RANKS, "--enable-expert-parallel") as server:
+        assert_scores_match(server, model.twin)
+    assert "activations bf16 (the checkpoint is weight-only), kernel torch" in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_gpt_oss_with_tensor_parallelism(tiny, tmp_path):
+    model = tiny("gpt-oss")
+    with serving(model.folder, tmp_path / "log", *TWO_RANKS) as server:
+        assert_scores_match(server, model.twin)
+
+
+@pytest.mark.slow
+def test_experts_move_under_load_balancing(tiny, tmp_path):
+    model = tiny("modelopt")
+    balancing = '{"num_redundant_experts": 2, "window_size": 2, "step_interval": 2, "use_async": false}'
+    flags = (*TWO_RANKS, "--enable-expert-parallel", "--enable-eplb", "--eplb-config", balancing)
+    with serving(model.folder, tmp_path / "log", *flags, "--no-enable-prefix-caching", activations="bf16") as server:
+        for _ in range(3):
+            assert_scores_match(server, model.twin)
+    assert server.log.read_text().count("Rearranged experts") > 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dialect", "activations", "typical"), [("modelopt", "bf16", 0.03), ("gpt-oss", "auto", 0.03), ("modelopt", "fp8", 0.1)]
+)
+def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical):
+    model = tiny(dialect)
+    flags = ("--attention-backend", "TRITON_ATTN", "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}')
+    environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    with serving(model.folder, tmp_path / "log", *flags, gpu=True, environment=environment, activations=activations) as server:
+        assert_scores_match(server, model.twin, typical)
+    assert "self-check" not in server.log.read_text()

@@ -1,0 +1,74 @@
+"""vLLM's own model code and loaders on the CPU platform, without an engine, so that a load takes a second.
+
+vLLM picks its platform when it is imported, so tests call this through the `engine` fixture.
+"""
+
+import contextlib
+import functools
+import tempfile
+
+import torch
+
+
+@functools.cache
+def _start():
+    import fp4_moe_plugin.serving.cpu.worker  # noqa: F401
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    with set_current_vllm_config(VllmConfig()):
+        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/rendezvous", 0, "gloo")
+        initialize_model_parallel(1, 1)
+
+
+def configure(folder, quantization="fp4_moe", options=None, **arguments):
+    _start()
+    from vllm.engine.arg_utils import EngineArgs
+
+    arguments = {"additional_config": {"fp4_moe": options or {}}, "max_model_len": 128} | arguments
+    return EngineArgs(
+        str(folder), quantization=quantization, skip_tokenizer_init=True, enforce_eager=True, **arguments
+    ).create_engine_config()
+
+
+@contextlib.contextmanager
+def loaded(folder, **arguments):
+    config = configure(folder, **arguments)
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    with set_current_vllm_config(config), torch.no_grad():
+        yield config, get_model(vllm_config=config)
+
+
+def expert_layers(model):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
+def run_layers(folder, batch, arguments=None):
+    """Each MoE layer's output, as vLLM calls it, or the name of its method if that is not ours."""
+    with loaded(folder, **arguments or {}) as (_, model):
+        return [
+            layer.forward_modular(*batch) if hasattr(layer, "fp4_experts") else type(layer.quant_method).__name__
+            for layer in expert_layers(model)
+        ]
+
+
+def load_error(folder, arguments=None):
+    try:
+        with loaded(folder, **arguments or {}):
+            return None
+    except Exception as error:
+        return str(error)
+
+
+def describe_config(folder, quantization):
+    """The class of the quantization config after the trip to a worker, and whether its methods are its own."""
+    import pickle
+
+    config = pickle.loads(pickle.dumps(configure(folder, quantization).quant_config))
+    return config and (type(config).__name__, "get_quant_method" not in vars(config))
