@@ -32,8 +32,8 @@ class Options:
         misplaced = [key for key in config if key != "fp4_moe" and re.fullmatch(r"(?i)fp4.?moe|activations", key)]
         if misplaced or not isinstance(given, Mapping):
             raise InputError(
-                """Options go in an object under "fp4_moe": --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'. """
-                f"Its keys are: {', '.join(names)}."
+                """Options go under "fp4_moe", as in --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'. """
+                f"They are: {', '.join(names)}."
             )
         if unknown := [name for name in given if name not in names]:
             raise InputError(f"fp4_moe has no option {unknown[0]!r}. Its options are: {', '.join(names)}.")

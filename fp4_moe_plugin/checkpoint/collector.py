@@ -82,9 +82,9 @@ class Collector:
         self._input_faults: dict[str, str] = {}
         self._unquantized = False
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self._seen or self._faults)
+    def __len__(self) -> int:
+        """How many tensors have come."""
+        return len(self._seen) + len(self._faults)
 
     def add_stored(self, label: str, name: ExpertName, tensor: Tensor, stacking: Stacking) -> None:
         """A tensor as a checkpoint holds it: of one expert or all, of one projection or two."""
@@ -145,7 +145,7 @@ class Collector:
             self._unquantized |= tensor.dtype in validate.WIDE_FLOATS
             return validate.check_codes(tensor, outputs, inputs)
         if role is Role.SCALES:
-            format = self.format or validate.scale_format(tensor, inputs) or self.declared
+            format = self.format or validate.scale_format(tensor, inputs, self.declared) or self.declared
             fault = validate.check_scales(tensor, outputs, inputs, format)
             self.format = self.format if fault else format
             return fault
@@ -164,7 +164,7 @@ class Collector:
         if (projection, role) not in self._stacks:
             size = (max(self.share.slots) + 1, *shape)
             self._stacks[projection, role] = torch.zeros(size, dtype=tensor.dtype, device=self.device)
-        self._stacks[projection, role][(slot, *map(slice, tensor.shape))].copy_(tensor)
+        self._stacks[projection, role][slot][tuple(slice(size) for size in tensor.shape)].copy_(tensor)
 
     def problems(self, static: bool = False) -> list[str]:
         """All that would make the layer wrong. Input scales matter only to `static` activations."""

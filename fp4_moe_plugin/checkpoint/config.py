@@ -55,7 +55,10 @@ def declaration_of(config: Json, quantization: Json | None) -> Declaration:
             f"This {config.get('model_type', '')} model has no experts, and fp4_moe works on nothing else. "
             "Use a mixture-of-experts model."
         )
-    dialect, schemes = _read_schemes(config, quantization) if quantization else (None, {None: Scheme("nvfp4", "nvfp4")})
+    dialect: Dialect | None = None
+    schemes: Schemes = {None: Scheme("nvfp4", "nvfp4")}
+    if quantization:
+        dialect, schemes = _read_schemes(config, quantization)
     if own := config.get("fp4_moe"):
         activations = own.get("activations") if isinstance(own, dict) else None
         if activations not in tuple(FORMATS):

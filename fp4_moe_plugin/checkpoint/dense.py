@@ -42,7 +42,7 @@ def decode(label: str, parts: Mapping[str, Tensor], block: Block) -> Tensor:
     if weight.dtype in _FP8:
         return _decode_fp8(label, weight, scales, block)
     outputs, inputs = weight.shape[0], 2 * weight.shape[1]
-    format = validate.scale_format(scales, inputs) or "nvfp4"
+    format = validate.scale_format(scales, inputs, "nvfp4") or "nvfp4"
     if fault := validate.check_scales(scales, outputs, inputs, format):
         raise CheckpointError(f"{label}.{roles[Role.SCALES][0]} {fault}. Download the model again.")
     values = Quantized(FORMATS[format], weight.view(torch.uint8), scales.view(torch.uint8)).dequantize()

@@ -70,7 +70,8 @@ def _describe(layer: str, entries: list[Entry], config: Json) -> StoredLayer:
     stored = {name.projection: name.stored for name, _ in entries}
     # A gate that is missing from every expert must not pass for a model that has none.
     text = text_config(config)
-    gated = "gate" in stored or "gate_up" in stored or not (text.get("mlp_hidden_act") or "relu2" in str(text.get("hidden_act")))  # fmt: skip
+    may_lack_gate = "mlp_hidden_act" in text or "relu2" in str(text.get("hidden_act"))
+    gated = "gate" in stored or "gate_up" in stored or not may_lack_gate
     spelling = ("w1", "w3", "w2") if re.fullmatch(r"w\d+", entries[0][0].stored) else LayerLayout.spelling
     return StoredLayer(LayerLayout(layer, count, hidden, intermediate, gated, spelling), stacking, entries)
 

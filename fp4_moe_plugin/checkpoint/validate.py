@@ -19,10 +19,10 @@ def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
-def scale_format(scales: Tensor, inputs: int) -> str | None:
-    """The weight format that these block scales imply."""
+def scale_format(scales: Tensor, inputs: int, expected: str) -> str | None:
+    """The weight format that these block scales imply. Plain bytes are E8M0, unless all else says E4M3."""
     if scales.dtype == torch.uint8:
-        return "nvfp4" if scales.shape[-1:] == (inputs // 16,) else "mxfp4"
+        return "nvfp4" if expected == "nvfp4" and scales.shape[-1:] == (inputs // 16,) else "mxfp4"
     return {torch.float8_e4m3fn: "nvfp4", torch.float8_e8m0fnu: "mxfp4"}.get(scales.dtype)
 
 
@@ -36,7 +36,7 @@ def check_scales(scales: Tensor, outputs: int, inputs: int, format: str) -> str 
     block = FORMATS[format].block
     if inputs % block:
         return f"scales rows of {inputs}, which is not a multiple of {format}'s block of {block}"
-    if scale_format(scales, inputs) != format or scales.shape != (outputs, inputs // block):
+    if scale_format(scales, inputs, format) != format or scales.shape != (outputs, inputs // block):
         dtype = "float8_e4m3fn" if format == "nvfp4" else "uint8"
         return f"is {describe(scales)}, but should be {dtype} {[outputs, inputs // block]}"
     if int(scales.view(torch.uint8).max()) >= (E4M3_NAN if format == "nvfp4" else E8M0_NAN):

@@ -105,7 +105,9 @@ class Conversion:
             for name in self.shards[shard]:
                 passthrough.copy_tensor(name, self.others[name], self.block, writer, advance)
 
-    def _write_layer(self, destination: Destination, layer: str, rounded: Rounded, advance: Callable[[int], None]) -> None:
+    def _write_layer(
+        self, destination: Destination, layer: str, rounded: Rounded, advance: Callable[[int], None]
+    ) -> None:
         layout, shard = self.experts[layer].layout, self.shard_of_layer[layer]
         notes: Json = {"layer": layer}
         error = size = 0.0

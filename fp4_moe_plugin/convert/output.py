@@ -81,7 +81,9 @@ def layer_outline(settings: Settings, layout: LayerLayout, bias_types: dict[str,
     }
 
 
-def configs(source: Json, settings: Settings, converted: list[str], kept: list[str], skipped: list[LayerLayout]) -> dict[str, Json]:
+def configs(
+    source: Json, settings: Settings, converted: list[str], kept: list[str], skipped: list[LayerLayout]
+) -> dict[str, Json]:
     """By file name, with config.json last.
 
     `converted` are the expert layers, and `kept` the modules whose matrices stay unquantized. Without input

@@ -58,7 +58,9 @@ def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: li
         chosen += [] if ignored else [layer]
     for pattern in ignore:
         if pattern not in used and not any(matches(pattern, name.rpartition(".")[0]) for name in [*others, "lm_head."]):
-            raise InputError(f"--ignore {pattern!r} matches nothing. Expert layers are named like {layers[0].layout.name}.")
+            raise InputError(
+                f"--ignore {pattern!r} matches nothing. Expert layers are named like {layers[0].layout.name}."
+            )
     if not chosen:
         raise InputError("--ignore covers every expert, which leaves nothing to convert.")
     return chosen

@@ -33,7 +33,9 @@ class Fp4MoeConfig(QuantizationConfig):
         return []
 
     @classmethod
-    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None) -> str | None:
+    def override_quantization_method(
+        cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
         return NAME if user_quant == NAME else None
 
     @classmethod

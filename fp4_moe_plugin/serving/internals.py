@@ -130,3 +130,14 @@ def add_loading_ports(layer: Any, receive: Callable[[str, int, str, torch.Tensor
             if suffix in SUFFIXES and SUFFIXES[suffix].role is Role.SCALES:
                 port.quant_method = "block"  # type: ignore[attr-defined]  # transposed along with the codes
             layer.register_parameter(f"{stem}_{suffix}", port)
+
+
+def call_after_reload(layer: Any, hook: Callable[[], None]) -> None:
+    """Every way of loading or updating weights ends by calling this attribute of each module that has it."""
+    layer.process_weights_after_loading = hook
+
+
+def exempt_from_layerwise_reload(layer: Any) -> None:
+    """That reload counts the values copied into parameters, and ours are filled from the ports instead."""
+    for module in layer.modules():
+        module._skip_layerwise_reload = True

@@ -16,7 +16,7 @@ from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector, Share
 from fp4_moe_plugin.checkpoint.config import Declaration
-from fp4_moe_plugin.checkpoint.names import Stacking, parse
+from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS
 from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import InputError
@@ -51,25 +51,59 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         return hidden_size, Share((), 0, self.moe.tp_size).width(self.moe.intermediate_size)
 
     def create_weights(self, layer: Any, **_sizes: Any) -> None:
-        self.device = torch.empty(0).device
-        self.collector = self._new_collector(layer)
-        internals.add_loading_ports(layer, lambda *tensor: self.collector.add(*tensor))
+        self.layer, self.device = weakref.proxy(layer), torch.empty(0).device
+        self.experts: Fp4Experts | None = None
+        self.tensors_of_a_load = 0
+        self.collector = self._new_collector()
+        internals.add_loading_ports(layer, self.receive)
+        internals.call_after_reload(layer, lambda: self.process_weights_after_loading(self.layer))
         _METHODS[id(layer.quant_config), layer.layer_name] = self
 
-    def _new_collector(self, layer: Any) -> Collector:
+    def _new_collector(self) -> Collector:
+        layout, share = internals.layout_of(self.layer), internals.share_of(self.layer)
         quantizer = None if self.declaration.dialect else loading_quantizer(self.device)
-        return Collector(internals.layout_of(layer), self.declaration, self.device, internals.share_of(layer), quantizer)
+        return Collector(layout, self.declaration, self.device, share, quantizer)
+
+    def receive(self, projection: str, expert: int, suffix: str, tensor: Tensor) -> bool:
+        is_local = self.collector.add(projection, expert, suffix, tensor)
+        self._finish_a_whole_update()
+        return is_local
+
+    def receive_stored(self, label: str, name: ExpertName, tensor: Tensor, stacking: Stacking) -> None:
+        self.collector.add_stored(label, name, tensor, stacking)
+        self._finish_a_whole_update()
+
+    def _finish_a_whole_update(self) -> None:
+        """A reload takes effect layer by layer, so that it never holds a second copy of the model."""
+        if len(self.collector) == self.tensors_of_a_load > 0:
+            self.process_weights_after_loading(self.layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self.experts is not None and not len(self.collector):
+            return
+        count, experts = len(self.collector), self._build(layer)
+        self.tensors_of_a_load, self.collector = count, self._new_collector()
+        if self.experts is None:
+            self.experts = layer.fp4_experts = experts
+            internals.exempt_from_layerwise_reload(layer)
+        elif repr(experts) == repr(self.experts):
+            self.experts.load_state_dict(experts.state_dict())  # in place, since CUDA graphs hold the addresses
+        else:
+            raise InputError(
+                f"The new weights of {layer.layer_name} are {experts.extra_repr()}, and the running ones "
+                f"{self.experts.extra_repr()}. Restart the server to change formats."
+            )
+
+    def _build(self, layer: Any) -> Fp4Experts:
         scheme, target = self.declaration.scheme(layer.layer_name), target_of(self.device)
         scheme = replace(scheme, weights=self.collector.format or scheme.weights)
         activations, reason = choose_activations(self.options.activations, scheme, target)
-        if self.is_dummy and self.collector.is_empty:
+        if self.is_dummy and not len(self.collector):
             weights = self._dummy_weights(scheme.weights)
         else:
             weights = self.collector.finish(activations == "nvfp4_static", self.moe.in_dtype)
         num_ids = None if layer.expert_map is None else len(layer.expert_map)
-        layer.fp4_experts = experts = Fp4Experts(
+        experts = Fp4Experts(
             weights,
             activations,
             activation=self.activation,
@@ -84,6 +118,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             f"fp4_moe: weights {weights.format} ({source}), activations {activations} ({reason}), "
             f"kernel {experts.kernel}."
         )
+        return experts
 
     def _dummy_weights(self, format: str) -> ExpertWeights:
         """For `--load-format dummy`."""
@@ -101,7 +136,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        return layer.fp4_experts.forward(x, topk_weights, topk_ids, layer.expert_map)
+        assert self.experts is not None
+        return self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
 
 
 def deliver_stacked(config: Any, name: str, tensor: Tensor) -> bool:
@@ -109,7 +145,7 @@ def deliver_stacked(config: Any, name: str, tensor: Tensor) -> bool:
     parsed = parse(name)
     if parsed is None or (method := _METHODS.get((id(config), parsed.layer))) is None:
         return False
-    method.collector.add_stored(name, parsed, tensor, Stacking(tensor.dtype in WIDE_FLOATS, interleaved=True))
+    method.receive_stored(name, parsed, tensor, Stacking(tensor.dtype in WIDE_FLOATS, interleaved=True))
     return True
 
 

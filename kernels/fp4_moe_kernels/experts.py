@@ -74,9 +74,7 @@ class Fp4Experts(nn.Module):
         sizes = f"{self.num_experts} x {self.hidden} x {self.intermediate}"
         return f"{sizes}, weights={self.weight_format}, activations={self.activations}, kernel={self.kernel}"
 
-    def forward(
-        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """Each token's weighted sum over its experts, shaped and typed like x.
 
         x: BF16 or FP16 [tokens, hidden]. topk_weights: [tokens, top_k]. topk_ids: integers, likewise.

@@ -25,9 +25,9 @@ class TritonLayer(nn.Module):
         rows = self.column_order.view(-1, 8)
         order = torch.cat([rows, rows + width], dim=1) if shape.activation.gated else rows
         *first, down = weights.projections.values()
-        self.first = Matrix(first, width, shape.padded_hidden, shape.gemm.encode, order.flatten())
-        self.second = Matrix([down], shape.padded_hidden, shape.padded_intermediate, shape.gemm.encode)
-        self.input_scales = weights.static_scales(shape.gemm.activations)
+        encode, scales = shape.gemm.encode, weights.static_scales(shape.gemm.activations)
+        self.first = Matrix(first, width, shape.padded_hidden, encode, scales[0], order.flatten())
+        self.second = Matrix([down], shape.padded_hidden, shape.padded_intermediate, encode, scales[1])
 
     def forward(
         self,
@@ -43,16 +43,16 @@ class TritonLayer(nn.Module):
         schedule = schedule_for(self.shape, tokens, top_k, num_ids, x.dtype)
         x, topk_weights, topk_ids = _aligned(x), _aligned(topk_weights), _aligned(topk_ids)
         expert_map = None if expert_map is None else _aligned(expert_map)
-        second = self.second
+        first, second = self.first, self.second
 
         # Each buffer is dropped once its reader is launched, so that later ones can take its memory.
-        operand, routing = schedule.dispatch(x, topk_ids, expert_map, self.input_scales[0])
-        rows = schedule.first(operand, self.first, routing, x.dtype)
+        operand, routing = schedule.dispatch(x, topk_ids, expert_map, first.input_scale)
+        rows = schedule.first(operand, first, routing, x.dtype)
         if trace is not None:
             trace.append((rows, routing))
         operand = rows, None, None
         if schedule.requantize is not None:
-            operand = schedule.requantize(rows, routing, self.input_scales[1])
+            operand = schedule.requantize(rows, routing, second.input_scale)
         del rows
         rows, row_scales = schedule.second(operand, second, routing, schedule.output_type), operand[2]
         del operand

@@ -18,14 +18,24 @@ class Matrix(nn.Module):
     """Contiguous parameters with experts first, so that a load balancer can move experts in place.
 
     codes, scales: uint8, laid out by the encoder. row_scales: FP32 [experts, N], each row's unit times
-    its projection's global scale. bias: [experts, N], or None.
+    its projection's global scale. bias: [experts, N], or None. input_scale: the static G of the GEMM's
+    input, or None; it belongs to no one expert, so it is a buffer.
     """
 
+    input_scale: Tensor | None
+
     def __init__(
-        self, parts: Sequence[Projection], rows: int, k: int, encode: Encoder, order: Tensor | None = None
+        self,
+        parts: Sequence[Projection],
+        rows: int,
+        k: int,
+        encode: Encoder,
+        input_scale: Tensor | None,
+        order: Tensor | None = None,
     ) -> None:
         """Stack `parts`, each filled with zeros to [rows, k], and put the stacked rows in `order`."""
         super().__init__()
+        self.register_buffer("input_scale", input_scale)
         experts, true_rows, half_k = parts[0].codes.shape
         block = 2 * half_k // parts[0].scales.shape[2]
 

@@ -30,9 +30,7 @@ def quantize(
     if spec.element is None:
         raise ValueError("bf16 means unquantized. Use nvfp4, mxfp4, mxfp8 or fp8.")
     if x.ndim != 2 or not x.shape[1] or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ValueError(
-            f"Expected a BF16, FP16 or FP32 matrix [rows, columns], not {x.dtype} {list(x.shape)}."
-        )
+        raise ValueError(f"Expected a BF16, FP16 or FP32 matrix [rows, columns], not {x.dtype} {list(x.shape)}.")
     multiple = {"e4m3": 8, "e8m0": 32, "": 1}[spec.scale]
     if x.shape[1] % multiple:
         raise ValueError(f"{format} needs a multiple of {multiple} columns, not {x.shape[1]}. Pad the rows.")

@@ -37,12 +37,12 @@ class ReferenceLayer(nn.Module):
         super().__init__()
         self.activation, self.activations = activation, activations
         self.format, self.window = FORMATS[weights.format], window_for(activations)
-        self.input_scales = weights.static_scales(activations)
         # BLAS sums in an order that depends on the batch. In FP64 that does not reach a 16-bit result.
         self.sum_type = torch.float64 if batch_invariant else torch.float32
         *first, down = weights.projections.values()
-        self.first = Matrix(first, weights.intermediate, weights.hidden, self._encode)
-        self.second = Matrix([down], weights.hidden, weights.intermediate, self._encode)
+        scales = weights.static_scales(activations)
+        self.first = Matrix(first, weights.intermediate, weights.hidden, self._encode, scales[0])
+        self.second = Matrix([down], weights.hidden, weights.intermediate, self._encode, scales[1])
 
     def _encode(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Blocks run along the last axis, so that every step of decoding is a long vector operation."""
@@ -60,10 +60,10 @@ class ReferenceLayer(nn.Module):
         values = bits.view(torch.float16).float().flatten(0, 1).mul_(scales)
         return values.to(torch.float8_e4m3fn).float() if self.window.rounding else values
 
-    def _quantized(self, x: Tensor, gemm: int) -> Tensor:
+    def _quantized(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self.activations.element is None:
             return x.float()
-        return quantize_torch(x, self.activations, self.input_scales[gemm]).dequantize()[:, : x.shape[1]]
+        return quantize_torch(x, self.activations, matrix.input_scale).dequantize()[:, : x.shape[1]]
 
     def _grouped_product(self, x: Tensor, matrix: Matrix, experts: Tensor) -> Tensor:
         """Each row of FP32 x against its expert, [pairs, N]. A pair without an expert gives zeros."""
@@ -81,14 +81,14 @@ class ReferenceLayer(nn.Module):
 
     def hidden(self, x: Tensor, experts: Tensor) -> Tensor:
         """The first half: [tokens, H] and local experts [tokens, top_k] to [tokens * top_k, I]."""
-        rows = self._quantized(x, 0).repeat_interleave(experts.shape[1], dim=0)
+        rows = self._quantized(x, self.first).repeat_interleave(experts.shape[1], dim=0)
         z = self._grouped_product(rows, self.first, experts.flatten())
         gate, up = z.chunk(2, dim=1) if self.activation.gated else (None, z)
         return self.activation(gate, up).to(x.dtype)
 
     def output(self, hidden: Tensor, topk_weights: Tensor, experts: Tensor) -> Tensor:
         """The second half, in FP32."""
-        y = self._grouped_product(self._quantized(hidden, 1), self.second, experts.flatten())
+        y = self._grouped_product(self._quantized(hidden, self.second), self.second, experts.flatten())
         y = y.unflatten(0, experts.shape).mul_(topk_weights.where(experts >= 0, 0.0)[..., None])
         return sum(y.unbind(1), start=torch.zeros_like(y[:, 0]))
 

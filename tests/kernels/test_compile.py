@@ -51,7 +51,9 @@ def gemms_of(compiler, case, batches=None):
 )
 def test_hopper_tiles_use_wgmma_without_spills_or_hazards(compiler, case):
     gemms = gemms_of(compiler, case)
-    assert {gemm.plan.tile_rows for gemm in gemms} >= {16, 32, 64, 128} | ({256} if case.experts == 8 and case.activations == "fp8" else set())  # fmt: skip
+    assert {gemm.plan.tile_rows for gemm in gemms} >= {16, 32, 64, 128} | (
+        {256} if case.experts == 8 and case.activations == "fp8" else set()
+    )
     for gemm in gemms:
         loops = sass.main_loops(gemm.sass)
         assert len(loops) == gemm.plan.teams * {16: 1, 32: 2}.get(gemm.plan.tile_rows, 3), gemm.plan

@@ -112,7 +112,9 @@ def test_full_half_and_quarter_tiles(build, device, tokens):
 @pytest.mark.parametrize("long", ["first", "second"])
 def test_split_k(build, device, activations, activation, long):
     sizes = (2688, 128) if long == "first" else (128, 2688)
-    weights = make_weights("nvfp4", 1 if long == "second" else 4, *sizes, device, gated=activation.gated, bias=torch.bfloat16)  # fmt: skip
+    weights = make_weights(
+        "nvfp4", 1 if long == "second" else 4, *sizes, device, gated=activation.gated, bias=torch.bfloat16
+    )
     batch = make_batch(weights, 1, top_k=1)
     subject = build(weights, activations, activation, emulated=Target(True, 90, 132))
     assert getattr(subject.schedule(*batch), long).launch.plan.split == 2
@@ -204,7 +206,9 @@ def test_strided_and_misaligned_inputs(build, device):
 
 @pytest.mark.parametrize("gemm", ["portable", "hopper"])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize(("activations", "dtype"), [("bf16", torch.bfloat16), ("bf16", torch.float16), ("fp8", torch.bfloat16)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("activations", "dtype"), [("bf16", torch.bfloat16), ("bf16", torch.float16), ("fp8", torch.bfloat16)]
+)
 def test_every_scale_with_every_code(build, device, format, activations, dtype):
     """Read the second GEMM's weights back through a unit matrix."""
     weights = make_weights(format, 1, 256, 128, device)

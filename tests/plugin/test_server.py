@@ -12,9 +12,8 @@ def assert_scores_match(server, twin, typical=0.03):
     """A near tie in a router can flip one token's experts, so a few tokens may be further off."""
     sequences, scores = server.generate()
     errors = (scores - transformers_scores(twin, sequences)).abs()
-    print("ERR", errors.median(), errors.quantile(0.9), errors.max())
     assert errors.median() < typical / 2
-    assert errors.quantile(0.9) < 2 * typical
+    assert errors.quantile(0.9) < 1.5 * typical
 
 
 def test_modelopt_with_a_shared_expert_on_the_triton_kernels(tiny, tmp_path):
@@ -64,12 +63,15 @@ def test_experts_move_under_load_balancing(tiny, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dialect", "activations", "typical"), [("modelopt", "bf16", 0.03), ("gpt-oss", "auto", 0.03), ("modelopt", "fp8", 0.1)]
+    ("dialect", "activations", "typical"),
+    [("modelopt", "bf16", 0.03), ("gpt-oss", "auto", 0.03), ("modelopt", "fp8", 0.1)],
 )
 def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical):
     model = tiny(dialect)
     flags = ("--attention-backend", "TRITON_ATTN", "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}')
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
-    with serving(model.folder, tmp_path / "log", *flags, gpu=True, environment=environment, activations=activations) as server:
+    with serving(
+        model.folder, tmp_path / "log", *flags, gpu=True, environment=environment, activations=activations
+    ) as server:
         assert_scores_match(server, model.twin, typical)
     assert "self-check" not in server.log.read_text()

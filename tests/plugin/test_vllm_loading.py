@@ -10,7 +10,7 @@ from fp4_moe_plugin import load_experts
 from support import oracle
 from support.cases import make_batch
 from support.checkpoints import DIALECTS, edited, load, quantization_config
-from support.engine import describe_config, load_error, run_layers
+from support.engine import describe_config, load_error, reload_and_run, run_layers
 
 pytestmark = pytest.mark.xdist_group("engine")
 LAYER = "model.layers.1.mlp.experts"
@@ -58,7 +58,10 @@ def test_models_see_vllms_own_config_and_without_the_flag_nothing_changes(engine
 def test_fp4_declared_only_in_the_side_file(engine, tiny, tmp_path):
     model = tiny("modelopt")
     batch = make_batch(model.weights[0], 2)
-    layers = {f"model.layers.{i}.mlp.experts": {"quant_algo": algorithm, "group_size": 16} for i, algorithm in enumerate(["NVFP4", "W4A16_NVFP4"])}  # fmt: skip
+    layers = {
+        f"model.layers.{i}.mlp.experts": {"quant_algo": algorithm, "group_size": 16}
+        for i, algorithm in enumerate(["NVFP4", "W4A16_NVFP4"])
+    }
     for inline, settings, formats in (
         (None, {"quant_algo": "NVFP4"}, ["nvfp4", "nvfp4"]),
         (None, {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}, ["nvfp4", "bf16"]),
@@ -69,7 +72,11 @@ def test_fp4_declared_only_in_the_side_file(engine, tiny, tmp_path):
         ),
     ):
         folder = edited(model.folder, tmp_path, quantization_config=inline)
-        settings |= {"group_size": 16, "kv_cache_quant_algo": None, "exclude_modules": ["lm_head", "*self_attn*", "*.gate"]}  # fmt: skip
+        settings |= {
+            "group_size": 16,
+            "kv_cache_quant_algo": None,
+            "exclude_modules": ["lm_head", "*self_attn*", "*.gate"],
+        }
         side = {"producer": {"name": "modelopt"}, "quantization": settings}
         (folder / "hf_quant_config.json").write_text(json.dumps(side))
         for index, got in enumerate(engine(run_layers, folder, batch)):
@@ -82,14 +89,20 @@ def test_fp4_declared_only_in_the_side_file(engine, tiny, tmp_path):
     [
         ("modelopt", "7.up_proj.weight", None, "7.up_proj.weight is missing"),
         ("modelopt", "0.gate_proj.weight_scale_2", None, "0.gate_proj.weight_scale_2 is missing"),
-        ("compressed-tensors-nvfp4", "3.down_proj.weight_scale", lambda t: t[:, 1:], "3.down_proj.weight_scale is float8_e4m3fn [128, 5], but should be float8_e4m3fn [128, 6]"),
-        ("compressed-tensors-mxfp4", "3.up_proj.weight_packed", lambda t: t[:64], "3.up_proj.weight_packed is uint8 [64, 64], but should be uint8 [96, 64]"),
+        ("compressed-tensors-nvfp4", "3.down_proj.weight_scale", lambda t: t[:, 1:],
+         "3.down_proj.weight_scale is float8_e4m3fn [128, 5], but should be float8_e4m3fn [128, 6]"),
+        ("compressed-tensors-mxfp4", "3.up_proj.weight_packed", lambda t: t[:64],
+         "3.up_proj.weight_packed is uint8 [64, 64], but should be uint8 [96, 64]"),
         ("gpt-oss", "down_proj_bias", None, "0.down_proj.bias is missing"),
-        ("gpt-oss", "gate_up_proj_blocks", lambda t: t[:7], "gate_up_proj_blocks is uint8 [7, 192, 4, 16], but the layer has 8 experts"),
-        ("gpt-oss", "down_proj_scales", lambda t: t.repeat(1, 1, 2), "down_proj_scales (each down part) is uint8 [128, 6]"),
+        ("gpt-oss", "gate_up_proj_blocks", lambda t: t[:7],
+         "gate_up_proj_blocks is uint8 [7, 192, 4, 16], but the layer has 8 experts"),
+        ("gpt-oss", "down_proj_scales", lambda t: t.repeat(1, 1, 2),
+         "down_proj_scales (each down part) is uint8 [128, 6]"),
     ],
 )  # fmt: skip
-def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(engine, tiny, tmp_path, dialect, tensor, change, message):
+def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(
+    engine, tiny, tmp_path, dialect, tensor, change, message
+):
     source, name = tiny(dialect).folder, f"{LAYER}.{tensor}"
     folder = edited(source, tmp_path, {name: change and change(load(source)[1][name])})
     assert f"{LAYER}.{message}" in engine(load_error, folder)
@@ -115,12 +128,16 @@ def test_an_unquantized_layer_is_left_to_vllm_or_named(engine, tiny, tmp_path):
     model = tiny("modelopt")
     tensors = {name: None for name in load(model.folder)[1] if name.startswith(LAYER)}
     tensors |= {name: t.bfloat16() for name, t in load(model.twin)[1].items() if name.startswith(LAYER)}
-    assert f"{LAYER} holds unquantized weights. Add it to the `ignore`" in engine(load_error, edited(model.folder, tmp_path, tensors))  # fmt: skip
+    assert f"{LAYER} holds unquantized weights. Add it to the `ignore`" in engine(
+        load_error, edited(model.folder, tmp_path, tensors)
+    )
     quantization = quantization_config("modelopt")
     quantization["ignore"] = [*quantization["ignore"], "model.layers.1.*"]
     folder = edited(model.folder, tmp_path, tensors, quantization_config=quantization)
-    first, second = engine(run_layers, folder, make_batch(model.weights[0], 2))
-    assert first.any() and second == "UnquantizedFusedMoEMethod"
+    batch = make_batch(model.weights[0], 2)
+    first, second = engine(run_layers, folder, batch)
+    oracle.assert_rows_close(first, oracle.moe(model.weights[0], "nvfp4", *batch))
+    oracle.assert_rows_close(second, oracle.moe(model.weights[1], "bf16", *batch), 0.01)
 
 
 def test_models_without_fp4_experts_are_refused(engine, tiny, tmp_path):
@@ -130,3 +147,16 @@ def test_models_without_fp4_experts_are_refused(engine, tiny, tmp_path):
     no_experts = {key: None for key in load(source)[0] if "expert" in key or "moe" in key}
     dense = edited(source, tmp_path / "dense", **no_experts, model_type="qwen3", architectures=["Qwen3ForCausalLM"])
     assert "has no experts" in engine(load_error, dense)
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+@pytest.mark.parametrize("dialect", ["modelopt", "gpt-oss"])
+def test_reloaded_weights_replace_the_old_in_place(engine, tiny, tmp_path, dialect, mode):
+    old, new = tiny(dialect), tiny(dialect, seed=5)
+    batch = make_batch(old.weights[0], 3)
+    outputs, kept_addresses = engine(reload_and_run, old.folder, new.folder, batch, mode)
+    assert kept_addresses
+    assert all(torch.equal(got, load_experts(new.folder, index)(*batch)) for index, got in enumerate(outputs))
+    lost = next(name for name in load(new.folder)[1] if name.startswith(LAYER) and "input" not in name)
+    with pytest.raises(Exception, match=r"is missing|did not load"):
+        engine(reload_and_run, old.folder, edited(new.folder, tmp_path, {lost: None}), batch, mode)

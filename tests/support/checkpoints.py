@@ -76,7 +76,12 @@ def quantization_config(dialect):
     if dialect.startswith("quark"):
 
         def quantizer(dynamic):
-            first = {"dtype": "fp4", "qscheme": "per_group", "is_dynamic": dynamic, "group_size": 16 if is_nvfp4 else 32}
+            first = {
+                "dtype": "fp4",
+                "qscheme": "per_group",
+                "is_dynamic": dynamic,
+                "group_size": 16 if is_nvfp4 else 32,
+            }
             second = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
             return [first, second] if is_nvfp4 else first | {"scale_format": "e8m0"}
 

@@ -68,13 +68,14 @@ def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
 
 
 def _dot_scaled(real):
+    def decode(codes, scales):
+        values = E2M1.decode(unpack_nibbles(torch.tensor(codes)))
+        return values * E4M3.decode(torch.tensor(scales)).repeat_interleave(16, 1)
+
     def dot_scaled(_, lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, fast_math, lhs_pack, rhs_pack, acc):
         if lhs_scale.dtype != tl.float8e4nv:
             return real(_, lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, fast_math, lhs_pack, rhs_pack, acc)
-        left, right = (
-            E2M1.decode(unpack_nibbles(torch.tensor(codes))) * E4M3.decode(torch.tensor(s.data)).repeat_interleave(16, 1)
-            for codes, s in ((lhs.data, lhs_scale), (rhs.data.T, rhs_scale))
-        )  # fmt: skip
+        left, right = decode(lhs.data, lhs_scale.data), decode(rhs.data.T, rhs_scale.data)
         return TensorHandle(acc.data + (left @ right.T).numpy(), tl.float32)
 
     return dot_scaled
@@ -145,8 +146,12 @@ class Gluon:
         return Shared(dtype, data)
 
     def warp_specialize(self, partitions, warps, registers):
+        def run(function, args):
+            with Barrier.changed:  # each runs alone until it has to wait; the interpreter is not thread-safe
+                function(*args)
+
         with ThreadPoolExecutor(len(partitions)) as pool:
-            for result in [pool.submit(function, *args) for function, args in partitions]:
+            for result in [pool.submit(run, *partition) for partition in partitions]:
                 result.result()
 
 

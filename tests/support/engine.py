@@ -12,12 +12,17 @@ import torch
 
 @functools.cache
 def _start():
-    import fp4_moe_plugin.serving.cpu.worker  # noqa: F401
+    from fp4_moe_plugin.serving.cpu.worker import replace_compiled_operations
+
+    # isort: split
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.plugins import load_general_plugins
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     load_general_plugins()
+    replace_compiled_operations()
+    init_workspace_manager(torch.device("cpu"))
     with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/rendezvous", 0, "gloo")
         initialize_model_parallel(1, 1)
@@ -50,12 +55,9 @@ def expert_layers(model):
 
 
 def run_layers(folder, batch, arguments=None):
-    """Each MoE layer's output, as vLLM calls it, or the name of its method if that is not ours."""
+    """Each MoE layer's output, as vLLM calls it."""
     with loaded(folder, **arguments or {}) as (_, model):
-        return [
-            layer.forward_modular(*batch) if hasattr(layer, "fp4_experts") else type(layer.quant_method).__name__
-            for layer in expert_layers(model)
-        ]
+        return [layer.forward_modular(*(tensor.clone() for tensor in batch)) for layer in expert_layers(model)]
 
 
 def load_error(folder, arguments=None):
@@ -72,3 +74,28 @@ def describe_config(folder, quantization):
 
     config = pickle.loads(pickle.dumps(configure(folder, quantization).quant_config))
     return config and (type(config).__name__, "get_quant_method" not in vars(config))
+
+
+def reload_and_run(folder, new_folder, batch, mode):
+    """The layers' outputs once the weights are replaced, and whether the parameters kept their addresses."""
+    import os
+    from unittest import mock
+
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), loaded(folder) as (config, model):
+        from vllm.model_executor.model_loader import get_model_loader, reload
+        from vllm.model_executor.model_loader.reload import direct
+
+        def addresses():
+            return [parameter.data_ptr() for layer in expert_layers(model) for parameter in layer.parameters()]
+
+        before, config.model_config.model = addresses(), str(new_folder)
+        weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+        if mode == "direct":
+            direct.begin_direct_reload(model)
+            model.load_weights(weights)
+            direct.finish_direct_reload(model, config.model_config, torch.device("cpu"))
+        else:
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(weights)
+            reload.finalize_layerwise_reload(model, config.model_config)
+        return [layer.forward_modular(*batch) for layer in expert_layers(model)], addresses() == before

@@ -42,12 +42,15 @@ class Server:
     def generate(self, prompts=PROMPTS, new_tokens=4):
         """The whole sequences, and the log-probability of each token but their first: prefill, then decode."""
         body = {"prompt": prompts, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True,
-                "logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}  # fmt: skip
+                "logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True,
+                "return_tokens_as_token_ids": True}  # fmt: skip
         sequences, scores = [], []
         for prompt, choice in zip(prompts, self.post("/v1/completions", body)["choices"], strict=True):
             given = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)
             sequences.append(prompt + choice["token_ids"])
-            scores.append([entry[str(token)]["logprob"] for entry, token in given] + choice["logprobs"]["token_logprobs"])
+            scores.append(
+                [entry[str(token)]["logprob"] for entry, token in given] + choice["logprobs"]["token_logprobs"]
+            )
         return torch.tensor(sequences), torch.tensor(scores)
 
 
@@ -90,7 +93,9 @@ def _is_up(url):
 
 
 def transformers_scores(folder, sequences):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     with torch.no_grad():
         scores = model(sequences).logits[:, :-1].log_softmax(-1)
     return scores.gather(2, sequences[:, 1:, None])[..., 0]

@@ -21,7 +21,9 @@ class _Builder(AttentionMetadataBuilder):
 class _Attention(cpu_attn.CPUAttentionBackendImpl):
     """The cache is [blocks, kv heads, block size, 2 * head size]."""
 
-    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
         rows = (slot_mapping >= 0).nonzero()[:, 0]
         slots, size = slot_mapping[rows], kv_cache.shape[2]
         kv_cache[slots // size, :, slots % size] = torch.cat([key[rows], value[rows]], -1)
@@ -40,11 +42,12 @@ class _Attention(cpu_attn.CPUAttentionBackendImpl):
             for first in range(starts[request], end if length else 0, _QUERY_ROWS):
                 last = min(first + _QUERY_ROWS, end)
                 age = (torch.arange(first, last) + length - end)[:, None] - positions
-                output[first:last] = self._attend(query[first:last].float(), *cached.chunk(2, -1), age)
+                output[first:last] = self._attend(query[first:last].float(), cached, age)
         return output
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, age: Tensor) -> Tensor:
+    def _attend(self, query: Tensor, cached: Tensor, age: Tensor) -> Tensor:
         """`age` is how far each key lies behind each query."""
+        keys, values = cached.chunk(2, -1)
         scores = torch.einsum("qhgd,khd->hgqk", query.unflatten(1, (keys.shape[1], -1)), keys) * self.scale
         if self.logits_soft_cap:
             scores = torch.tanh(scores / self.logits_soft_cap) * self.logits_soft_cap

@@ -15,14 +15,21 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
+from fp4_moe_plugin.serving.cpu import experts
+
+
+def replace_compiled_operations() -> None:
+    setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None)  # noqa: B010
+    setattr(torch.Event, "elapsed_time", lambda self, end: 0.0)  # noqa: B010  # EPLB times itself
+    layer_utils.check_cpu_sgl_kernel = lambda *args: False  # true on hosts with AMX
+    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
+    linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
+    experts.install()
+
 
 class Worker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None)  # noqa: B010
-        setattr(torch.Event, "elapsed_time", lambda self, end: 0.0)  # noqa: B010  # EPLB times itself
-        layer_utils.check_cpu_sgl_kernel = lambda *args: False  # true on hosts with AMX
-        sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
-        linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
+        replace_compiled_operations()
         super().__init__(*args, **kwargs)
 
 

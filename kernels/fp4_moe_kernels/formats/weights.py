@@ -48,13 +48,13 @@ class ExpertWeights:
             )
         for name, projection in self.projections.items():
             n, k = (outer, inner) if name == "down" else (inner, outer)
-            for field, shape, dtype in (
+            for field, sizes, dtype in (
                 ("codes", (n, k // 2), torch.uint8),
                 ("scales", (n, k // block), torch.uint8),
                 ("global_scales", (), torch.float32),
                 ("bias", (n,), None),
             ):
-                tensor, shape = getattr(projection, field), (self.num_experts, *shape)
+                tensor, shape = getattr(projection, field), (self.num_experts, *sizes)
                 if tensor is not None and (tensor.shape != shape or dtype not in (None, tensor.dtype)):
                     raise ValueError(
                         f"{name}.{field} is {tensor.dtype} {list(tensor.shape)}, "

@@ -63,7 +63,9 @@ def input_rows(pair_of_row_ptr: gl.tensor, row: gl.tensor, end: gl.tensor, P: gl
 
 
 @gluon.jit
-def copy_panels(buffer: gl.shared_memory_descriptor, source_ptr: gl.tensor, panel: gl.tensor, K: gl.constexpr, VECTOR: gl.constexpr) -> None:
+def copy_panels(
+    buffer: gl.shared_memory_descriptor, source_ptr: gl.tensor, panel: gl.tensor, K: gl.constexpr, VECTOR: gl.constexpr
+) -> None:
     WIDTH: gl.constexpr = buffer.shape[1]
     L: gl.constexpr = rows_layout(VECTOR, WIDTH)
     r, c = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, L)), gl.arange(0, WIDTH, gl.SliceLayout(0, L))
@@ -100,7 +102,9 @@ def load(
 
 
 @gluon.jit
-def unpack(w: gl.shared_memory_descriptor, s: gl.shared_memory_descriptor, TYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+def unpack(
+    w: gl.shared_memory_descriptor, s: gl.shared_memory_descriptor, TYPE: gl.constexpr, MMA: gl.constexpr
+) -> gl.tensor:
     """A team's weights for one step, from shared memory to the tensor core's operand registers."""
     BN: gl.constexpr = w.shape[0]
     G: gl.constexpr = 128 // s.shape[1]

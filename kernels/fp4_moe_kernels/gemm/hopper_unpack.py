@@ -50,9 +50,7 @@ def _move_bits(codes: Tensor, place: Callable[[int, int], int]) -> Tensor:
     return moved.view(torch.uint8)
 
 
-def encode_weights(
-    codes: Tensor, scales: Tensor, format: Format, window: ScaleWindow
-) -> tuple[Tensor, Tensor, Tensor]:
+def encode_weights(codes: Tensor, scales: Tensor, format: Format, window: ScaleWindow) -> tuple[Tensor, Tensor, Tensor]:
     k = 2 * codes.shape[2]
     codes, scales, units = window.fit(codes, scales, format)
     if window.rounding:

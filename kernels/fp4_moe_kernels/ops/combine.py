@@ -31,7 +31,7 @@ def _combine_kernel(
     CHUNKS: tl.constexpr = (P.hidden + P.chunk - 1) // P.chunk
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * P.chunk + tl.arange(0, P.chunk)
-    slots = ()
+    slots = ()  # type: tl.tuple
     for slot in tl.static_range(tl.constexpr(P.experts.top_k)):
         pair = token * P.experts.top_k + slot
         expert = local_expert(tl.load(ids_ptr + pair), map_ptr, P)
@@ -63,9 +63,7 @@ class Combine:
         plan, tokens = self.launch.plan, weights.shape[0]
         out = torch.empty(tokens, plan.hidden, dtype=self.dtype, device=y.device)
         programs = tokens * -(plan.hidden // -plan.chunk)
-        self.launch(
-            programs, y, row_scales, bias, weights, routing.ids, routing.expert_map, routing.row_of_pair, out
-        )
+        self.launch(programs, y, row_scales, bias, weights, routing.ids, routing.expert_map, routing.row_of_pair, out)
         return out
 
 

@@ -37,9 +37,7 @@ def _dispatch_kernel(
         quantize_tile(x, token, token < tokens, data_ptr, scales_ptr, row_scales_ptr, global_ptr, C)
     else:
         pairs = tokens * ROUTE.experts.top_k
-        sort_pairs(
-            ids_ptr, map_ptr, pair_of_row_ptr, row_of_pair_ptr, tiles_ptr, counts_ptr, pairs, tile_rows, ROUTE
-        )
+        sort_pairs(ids_ptr, map_ptr, pair_of_row_ptr, row_of_pair_ptr, tiles_ptr, counts_ptr, pairs, tile_rows, ROUTE)
 
 
 @dataclass(frozen=True)

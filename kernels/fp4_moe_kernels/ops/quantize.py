@@ -173,9 +173,7 @@ def quantize_tile(
 
 
 @triton.jit
-def load_rows(
-    ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
+def load_rows(ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Rows of a contiguous [rows, WIDTH] matrix, as `quantize_tile` takes them."""
     column = tl.arange(0, triton.next_power_of_2(C.width))[None, :]
     return widen(tl.load(ptr + row[:, None].to(tl.int64) * WIDTH + column, ok[:, None] & (column < WIDTH), 0.0))

@@ -111,9 +111,7 @@ def read_tile(tiles_ptr: tl.tensor, tile: tl.tensor) -> tuple:
 
 
 @triton.jit
-def list_tiles(
-    tiles_ptr: tl.tensor, count: tl.tensor, tile_rows: tl.tensor, first: tl.tensor, step: tl.tensor
-) -> None:
+def list_tiles(tiles_ptr: tl.tensor, count: tl.tensor, tile_rows: tl.tensor, first: tl.tensor, step: tl.tensor) -> None:
     """Write tiles `first`, `first + step`, ... of every expert."""
     end, tiles = tl.cumsum(count), tl.cdiv(count, tile_rows)
     entry = tiles_ptr + 4 * (1 + tl.cumsum(tiles) - tiles)
