@@ -17,6 +17,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_LISTS = {
+    "convert": ["--ignore"],
+    "bench": ["--shape", "--activations", "--peers", "--tokens"],
+    "eval": ["--activations", "--tasks"],
+}
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+Plot = Annotated[Path | None, Option(help="Also draw the results in this .png, .svg or .pdf file.")]
 Model = Annotated[str, Argument(help="A folder or a Hugging Face name.")]
 
 
@@ -46,7 +54,7 @@ def convert(
     from fp4_moe_plugin.convert.conversion import Conversion
     from fp4_moe_plugin.convert.report import summary_lines
     from fp4_moe_plugin.convert.settings import Settings
-    from fp4_moe_plugin.progress import progress_bar
+    from fp4_moe_plugin.display import progress_bar
 
     checkpoint = Checkpoint(source)
     format = format or ("mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4")
@@ -59,9 +67,30 @@ def convert(
     print(*summary_lines(summary, conversion.settings), sep="\n")
 
 
+@app.command()
+def bench(
+    shape: Annotated[list[str] | None, Option(help="Names such as qwen3-30b, or H,I,E,K.")] = None,
+    weights: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: the shape's own.")] = None,
+    activations: Annotated[list[str] | None, Option(help="Default: fp8 bf16 nvfp4.")] = None,
+    tokens: Annotated[list[int] | None, Option(help="Batch sizes.")] = None,
+    routing: Annotated[Literal["even", "skewed"], Option()] = "even",
+    peers: Annotated[list[str] | None, Option(help="vLLM's --moe-backend names to time besides auto.")] = None,
+    wire: Annotated[bool, Option("--wire", help="Time quantizing and packing tokens, instead of the layer.")] = False,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time the plugin's MoE layer beside vLLM's own."""
+    from fp4_moe_plugin.bench.command import bench
+
+    bench(
+        shapes=shape or (), weights=weights, activations=activations or (), peers=peers or (), tokens=tokens or (),
+        skewed=routing == "skewed", wire=wire, as_json=json, plot=plot,
+    )  # fmt: skip
+
+
 def _spread_lists(arguments: list[str]) -> list[str]:
     """`--tokens 1 4` becomes `--tokens 1 --tokens 4`, the only form of a list that Typer takes."""
-    lists = {"convert": ["--ignore"]}.get(arguments[0] if arguments else "", [])
+    lists = _LISTS.get(arguments[0] if arguments else "", [])
     spread: list[str] = []
     flag = None
     for argument in arguments:

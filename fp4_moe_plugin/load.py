@@ -76,7 +76,7 @@ def build_experts(
     text = text_config(config)
     is_fp16 = (text.get("dtype") or text.get("torch_dtype")) == "float16"
     return Fp4Experts(
-        collector.finish(static=activations == "nvfp4_static"),
+        collector.finish(static=activations.startswith("nvfp4_static")),
         activations,
         activation=activation,
         backend=options.backend,

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from fp4_moe_kernels.experts import GEMMS
-from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_kernels.formats.spec import FORMATS, SCALE_RULES
 from fp4_moe_kernels.target import BACKENDS, Target
 from fp4_moe_plugin.checkpoint.dialect import Scheme
 from fp4_moe_plugin.errors import InputError
 
-_CHOICES = {"activations": ("auto", *FORMATS), "backend": BACKENDS, "gemm": GEMMS}
+_CHOICES = {"activations": ("auto", *FORMATS), "backend": BACKENDS, "gemm": GEMMS, "dispatch": ("auto", "one_sided")}
+_WITH_RULES = tuple(f"{name}:{rule}" for name, rules in SCALE_RULES.items() for rule in rules)
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,11 @@ class Options:
     activations: str = "auto"
     backend: str = "auto"
     gemm: str = "auto"
+    dispatch: str = "auto"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value not in _CHOICES[name]:
+            if value not in _CHOICES[name] and not (name == "activations" and value in _WITH_RULES):
                 raise InputError(f"fp4_moe has no {name} {value!r}. Use one of: {', '.join(_CHOICES[name])}.")
 
     @classmethod

@@ -30,22 +30,10 @@ def device():
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_interpreter():
-    """The interpreter re-patches all of `triton.language` on each device call. Once for each is enough."""
-    if HAS_GPU:
-        yield
-        return
-    from triton.runtime.interpreter import InterpretedFunction
+    if not HAS_GPU:
+        from support.interpreter import call_device_functions_quickly
 
-    slow_call, seen = InterpretedFunction.__call__, set()
-
-    def call(self, *args, **kwargs):
-        if self in seen:
-            return self.rewrite()(*args, **kwargs)
-        seen.add(self)
-        return slow_call(self, *args, **kwargs)
-
-    with mock.patch.object(InterpretedFunction, "__call__", call):
-        yield
+        call_device_functions_quickly()
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,13 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
+from vllm.distributed import get_dp_group, get_ep_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.models.utils import WeightsMapper
@@ -141,3 +144,42 @@ def exempt_from_layerwise_reload(layer: Any) -> None:
     """That reload counts the values copied into parameters, and ours are filled from the ports instead."""
     for module in layer.modules():
         module._skip_layerwise_reload = True
+
+
+def named_all2all_backend() -> str | None:
+    """The user's --all2all-backend, while vLLM builds its config.
+
+    The config replaces "auto" by a backend and forgets that it did, so only the arguments still tell. They are
+    found on the stack, since patching `EngineArgs` would touch servers that do not use the plugin.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "create_engine_config":
+            backend = frame.f_locals["self"].all2all_backend
+            return None if backend == "auto" else backend
+    return None
+
+
+def exchange_group(moe: Any) -> Any:
+    """Ranks of one tensor-parallel group hold the same tokens unless the layer is sequence-parallel.
+
+    If they do, each exchanges with its own data-parallel peers only, and vLLM sums the results across the group.
+    """
+    return get_ep_group() if moe.is_sequence_parallel else get_dp_group()
+
+
+def largest_batch(moe: Any) -> int:
+    """On any rank in this step. The host knows it already."""
+    return -(int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max()) // -moe.sp_size)
+
+
+def capturable_all_to_all(group: Any) -> Callable[[torch.Tensor, torch.Tensor], None] | None:
+    """vLLM captures its own binding of NCCL in CUDA graphs, and not PyTorch's."""
+    nccl = getattr(group.device_communicator, "pynccl_comm", None)
+    if nccl is None or nccl.disabled:
+        return None
+
+    def all_to_all(output: torch.Tensor, source: torch.Tensor) -> None:
+        sizes = [len(source) // group.world_size] * group.world_size
+        nccl.all_to_all_single(output, source, sizes, sizes)
+
+    return all_to_all

@@ -11,7 +11,7 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from fp4_moe_kernels import ExpertWeights, Fp4Experts, Usage
+from fp4_moe_kernels import Exchange, ExpertWeights, Fp4Experts, Usage
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector, Share
@@ -21,7 +21,7 @@ from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS
 from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.options import Options, choose_activations
-from fp4_moe_plugin.serving import internals
+from fp4_moe_plugin.serving import expert_parallel, internals
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -30,20 +30,34 @@ _METHODS: "weakref.WeakValueDictionary[tuple[int, str], Fp4MoeMethod]" = weakref
 
 
 class Fp4MoeMethod(FusedMoEMethodBase):
-    """vLLM routes, runs the shared experts and reduces across ranks; this gives the rank's weighted sum."""
+    """vLLM routes, runs the shared experts and reduces across ranks; this gives the rank's weighted sum.
+
+    Under the plugin's exchange it also dispatches the tokens and combines the results.
+    """
 
     supports_eplb = True
     topk_indices_dtype = torch.int32
 
-    def __init__(self, moe: Any, declaration: Declaration) -> None:
+    def __init__(self, moe: Any, declaration: Declaration, all2all_backend: str | None) -> None:
         super().__init__(moe)
         config = get_current_vllm_config()
         self.options = Options.from_additional_config(config.additional_config)
         _refuse_conflicts(config, moe)
         self.declaration, self.activation = declaration, internals.activation_of(moe)
         self.is_dummy = config.load_config.load_format == "dummy"
-        # Data- and context-parallel ranks gather each other's tokens.
-        self.max_tokens = config.scheduler_config.max_num_batched_tokens * moe.dp_size * moe.pcp_size
+        self.uses_exchange = expert_parallel.uses_exchange(moe, self.options, all2all_backend)
+        self.exchange: Exchange | None = None
+        batch_limit = config.scheduler_config.max_num_batched_tokens
+        if self.uses_exchange:
+            self.capacity = expert_parallel.capacity_of(moe, batch_limit)
+            self.max_tokens = self.capacity * internals.exchange_group(moe).world_size
+        else:  # data- and context-parallel ranks gather each other's tokens
+            self.max_tokens = batch_limit * moe.dp_size * moe.pcp_size
+
+    @property
+    def supports_internal_mk(self) -> bool:
+        """If so, vLLM does not gather and scatter the tokens itself."""
+        return self.uses_exchange
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
@@ -81,10 +95,14 @@ class Fp4MoeMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.experts is not None and not len(self.collector):
             return
-        count, experts = len(self.collector), self._build(layer)
+        count, (experts, reason) = len(self.collector), self._build(layer)
         self.tensors_of_a_load, self.collector = count, self._new_collector()
         if self.experts is None:
             self.experts = layer.fp4_experts = experts
+            if self.uses_exchange:
+                format = experts.token_format(layer.top_k)
+                self.exchange = expert_parallel.exchange_for(layer, format, self.capacity, self.device, self.options)
+            self._announce(experts, reason)
             internals.exempt_from_layerwise_reload(layer)
         elif repr(experts) == repr(self.experts):
             self.experts.load_state_dict(experts.state_dict())  # in place, since CUDA graphs hold the addresses
@@ -94,14 +112,16 @@ class Fp4MoeMethod(FusedMoEMethodBase):
                 f"{self.experts.extra_repr()}. Restart the server to change formats."
             )
 
-    def _build(self, layer: Any) -> Fp4Experts:
+    def _build(self, layer: Any) -> tuple[Fp4Experts, str]:
+        """The experts, and why their activations have the format that they do."""
         scheme, target = self.declaration.scheme(layer.layer_name), target_of(self.device)
         scheme = replace(scheme, weights=self.collector.format or scheme.weights)
         activations, reason = choose_activations(self.options.activations, scheme, target)
         if self.is_dummy and not len(self.collector):
             weights = self._dummy_weights(scheme.weights)
         else:
-            weights = self.collector.finish(activations == "nvfp4_static", self.moe.in_dtype)
+            weights = self.collector.finish(activations.startswith("nvfp4_static"), self.moe.in_dtype)
+        max_tokens = self.max_tokens if target.is_gpu else None  # the interpreter compiles nothing
         num_ids = None if layer.expert_map is None else len(layer.expert_map)
         experts = Fp4Experts(
             weights,
@@ -109,16 +129,21 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             activation=self.activation,
             backend=self.options.backend,
             gemm=self.options.gemm,
-            usage=Usage(layer.top_k, self.moe.in_dtype, num_ids, self.max_tokens if target.is_gpu else None),
+            usage=Usage(layer.top_k, self.moe.in_dtype, num_ids, max_tokens, self.uses_exchange),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             weights_inputs=layer.apply_router_weight_on_input,
         )
+        return experts, reason
+
+    def _announce(self, experts: Fp4Experts, reason: str) -> None:
         source = self.declaration.dialect.name if self.declaration.dialect else "quantized at load"
-        logger.info_once(
-            f"fp4_moe: weights {weights.format} ({source}), activations {activations} ({reason}), "
-            f"kernel {experts.kernel}."
-        )
-        return experts
+        line = f"weights {experts.weight_format} ({source}), activations {experts.activations} ({reason})"
+        line += f", kernel {experts.kernel}"
+        if self.exchange is not None:
+            line += f", between ranks {expert_parallel.describe(self.exchange, self.options)}"
+        elif self.moe.dp_size > 1:
+            line += ", between ranks vLLM's allgather_reducescatter"
+        logger.info_once(f"fp4_moe: {line}.")
 
     def _dummy_weights(self, format: str) -> ExpertWeights:
         """For `--load-format dummy`."""
@@ -137,6 +162,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         assert self.experts is not None
+        if self.exchange is not None:
+            return self.exchange(self.experts, x, topk_weights, topk_ids, internals.largest_batch(self.moe))
         return self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
 
 

@@ -30,7 +30,7 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
         )
     if quantization is not None:
         internals.become_native_config(config, quantization, model, hf_config, revision)
-    hooks = _Hooks(config, declaration)
+    hooks = _Hooks(config, declaration, internals.named_all2all_backend())
     config.get_quant_method = hooks.get_quant_method
     if is_gpt_oss(model_config):
         config.get_checkpoint_weight_mapper = hooks.get_gpt_oss_mapper
@@ -42,6 +42,7 @@ class _Hooks:
 
     config: Any
     declaration: Declaration
+    all2all_backend: str | None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         def native() -> Any:
@@ -50,7 +51,7 @@ class _Hooks:
         if not isinstance(layer, RoutedExperts):
             return native()
         if self.declaration.dialect is None or internals.is_fp4_method(native):
-            return Fp4MoeMethod(layer.moe_config, self.declaration)
+            return Fp4MoeMethod(layer.moe_config, self.declaration, self.all2all_backend)
         logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)
         return native()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels.activation import SWIGLU, Activation
+from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.gemm.base import GroupedGemm
@@ -28,7 +29,7 @@ MAX_TOP_K = 32
 class Fp4Experts(nn.Module):
     """The routed experts of one MoE layer, with weights in four bits, on the device of `weights`.
 
-    activations: the format that the inputs of both GEMMs are quantized to.
+    activations: the format that the inputs of both GEMMs are quantized to, perhaps with a scale rule: `nvfp4:4/6`.
     activation: the function between the GEMMs.
     backend: `triton`, `torch`, or `auto` for Triton on a GPU and PyTorch on a CPU.
     gemm: `portable` passes over the GEMM that is written for this GPU.
@@ -45,15 +46,14 @@ class Fp4Experts(nn.Module):
         activation: Activation = SWIGLU,
         backend: str = "auto",
         gemm: str = "auto",
-        scale_rule: str | None = None,
         usage: Usage | None = None,
         batch_invariant: bool = False,
         weights_inputs: bool = False,
     ) -> None:
         super().__init__()
-        format, target = get_format(activations, scale_rule), target_of(weights.device)
+        format, target = get_format(activations), target_of(weights.device)
         _check_layer(weights, activation, gemm)
-        self.weight_format, self.activations = weights.format, activations
+        self.weight_format, self.activations, self.activation_format = weights.format, activations, format
         self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
         self.device, self.weights_inputs = weights.device, weights_inputs
         self.layer: TritonLayer | ReferenceLayer
@@ -88,10 +88,20 @@ class Fp4Experts(nn.Module):
             topk_weights = topk_weights.float()
         if x.requires_grad or topk_weights.requires_grad:
             x, topk_weights = x.detach(), topk_weights.detach()
-        if self.weights_inputs:
-            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        x, topk_weights = self.move_weights_to_inputs(x, topk_weights)
         with launching_on(self.device):
             return self.layer.forward(x, topk_weights, topk_ids, expert_map)
+
+    def move_weights_to_inputs(self, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.weights_inputs:
+            return x, topk_weights
+        if topk_weights.shape[1] > 1:
+            raise ValueError(f"Router weights on the input need one expert to a token, not {topk_weights.shape[1]}.")
+        return x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+
+    def token_format(self, top_k: int) -> TokenFormat:
+        """The messages that an `Exchange` must send to these experts."""
+        return TokenFormat.of(self.activation_format, self.hidden, top_k)
 
     def _check_call(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> None:
         shape = topk_ids.shape
@@ -102,8 +112,6 @@ class Fp4Experts(nn.Module):
             )
         if shape[1] > MAX_TOP_K:
             raise ValueError(f"A token may choose up to {MAX_TOP_K} experts, not {shape[1]}.")
-        if self.weights_inputs and shape[1] > 1:
-            raise ValueError(f"Router weights on the input need one expert to a token, not {shape[1]}.")
         if topk_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}.")
         if x.dtype not in (torch.bfloat16, torch.float16) and (x.dtype, self.kernel) != (torch.float32, "torch"):

@@ -8,9 +8,11 @@ Nothing waits for the host: grids use upper bounds and counts stay on the device
 import torch
 from torch import Tensor, nn
 
+from fp4_moe_kernels.formats.message import Messages
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.gemm.hopper_unpack import k_order
 from fp4_moe_kernels.matrix import Matrix
+from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.route import Routing
 from fp4_moe_kernels.schedule import LayerShape, schedule_for
 
@@ -31,7 +33,7 @@ class TritonLayer(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Messages,
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None,
@@ -40,13 +42,14 @@ class TritonLayer(nn.Module):
         """With `trace`, the first GEMM's result is kept there for checking."""
         tokens, top_k = topk_ids.shape
         num_ids = self.shape.num_experts if expert_map is None else expert_map.shape[0]
-        schedule = schedule_for(self.shape, tokens, top_k, num_ids, x.dtype)
-        x, topk_weights, topk_ids = _aligned(x), _aligned(topk_weights), _aligned(topk_ids)
-        expert_map = None if expert_map is None else _aligned(expert_map)
+        source, message = (x.slots, x.format) if isinstance(x, Messages) else (x, None)
+        schedule = schedule_for(self.shape, tokens, top_k, num_ids, x.dtype, message)
+        source, topk_weights, topk_ids = aligned(source), aligned(topk_weights), aligned(topk_ids)
+        expert_map = None if expert_map is None else aligned(expert_map)
         first, second = self.first, self.second
 
         # Each buffer is dropped once its reader is launched, so that later ones can take its memory.
-        operand, routing = schedule.dispatch(x, topk_ids, expert_map, first.input_scale)
+        operand, routing = schedule.dispatch(source, topk_ids, expert_map, first.input_scale)
         rows = schedule.first(operand, first, routing, x.dtype)
         if trace is not None:
             trace.append((rows, routing))
@@ -57,10 +60,3 @@ class TritonLayer(nn.Module):
         rows, row_scales = schedule.second(operand, second, routing, schedule.output_type), operand[2]
         del operand
         return schedule.combine(rows, row_scales, second.bias, topk_weights, routing)
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """The kernels are compiled for contiguous tensors on 16-byte boundaries."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels.activation import Activation
+from fp4_moe_kernels.formats.message import Messages, unpack_torch
 from fp4_moe_kernels.formats.rows import quantize_torch
 from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -79,10 +80,13 @@ class ReferenceLayer(nn.Module):
             y += matrix.bias[experts] * (experts >= 0)[:, None]
         return y
 
-    def hidden(self, x: Tensor, experts: Tensor) -> Tensor:
+    def hidden(self, x: Tensor | Messages, experts: Tensor) -> Tensor:
         """The first half: [tokens, H] and local experts [tokens, top_k] to [tokens * top_k, I]."""
-        rows = self._quantized(x, self.first).repeat_interleave(experts.shape[1], dim=0)
-        z = self._grouped_product(rows, self.first, experts.flatten())
+        if isinstance(x, Messages):
+            rows = unpack_torch(x.format, x.slots, self.first.input_scale, x.dtype).dequantize()
+        else:
+            rows = self._quantized(x, self.first)
+        z = self._grouped_product(rows.repeat_interleave(experts.shape[1], dim=0), self.first, experts.flatten())
         gate, up = z.chunk(2, dim=1) if self.activation.gated else (None, z)
         return self.activation(gate, up).to(x.dtype)
 
@@ -92,11 +96,14 @@ class ReferenceLayer(nn.Module):
         y = y.unflatten(0, experts.shape).mul_(topk_weights.where(experts >= 0, 0.0)[..., None])
         return sum(y.unbind(1), start=torch.zeros_like(y[:, 0]))
 
-    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+    ) -> Tensor:
         num_experts, width = self.first.row_scales.shape
         experts = local_experts(topk_ids, num_experts, expert_map)
-        step = max(1, _CHUNK_VALUES // (experts.shape[1] * max(width, x.shape[1])))
-        chunks = zip(x.split(step), topk_weights.split(step), experts.split(step), strict=True)
+        step = max(1, _CHUNK_VALUES // (experts.shape[1] * max(width, self.second.row_scales.shape[1])))
+        parts = [x._replace(slots=part) for part in x.slots.split(step)] if isinstance(x, Messages) else x.split(step)
+        chunks = zip(parts, topk_weights.split(step), experts.split(step), strict=True)
         return torch.cat([self.output(self.hidden(t, e), w, e).to(x.dtype) for t, w, e in chunks])
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp4_moe_kernels.activation import Activation
+from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_kernels.gemm.base import ALIGNMENT, GroupedGemm, Problem, Product, Workload
 from fp4_moe_kernels.ops.combine import Combine, plan_combine
@@ -62,8 +63,10 @@ class Schedule:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_for(shape: LayerShape, tokens: int, top_k: int, num_ids: int, dtype: torch.dtype) -> Schedule:
-    """`num_ids` is how many experts the router chooses from, on all ranks together."""
+def schedule_for(
+    shape: LayerShape, tokens: int, top_k: int, num_ids: int, dtype: torch.dtype, message: TokenFormat | None = None
+) -> Schedule:
+    """`num_ids` counts the experts of all ranks. With `message`, the tokens arrive quantized from an exchange."""
     gemm, pairs = shape.gemm, tokens * top_k
     experts, rows_per_expert = Experts(shape.num_experts, num_ids, top_k), pairs / num_ids
     route = plan_route(experts, pairs, gemm.native)
@@ -89,7 +92,7 @@ def schedule_for(shape: LayerShape, tokens: int, top_k: int, num_ids: int, dtype
     combine = plan_combine(
         experts, shape.hidden, shape.padded_hidden, second.launch.plan.split, tokens, dtype, gemm.native
     )
-    dispatch = plan_dispatch(route, tokens_coding, shape.hidden, tile_rows)
+    dispatch = plan_dispatch(route, tokens_coding, shape.hidden, tile_rows, message)
     return Schedule(dispatch, first, requantize, second, combine, gemm.value_type(dtype))
 
 

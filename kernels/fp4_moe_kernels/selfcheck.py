@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from fp4_moe_kernels.formats.message import Messages, TokenFormat, pack_torch
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.layer import TritonLayer
@@ -35,6 +37,7 @@ class Usage:
     dtype: torch.dtype = torch.bfloat16
     num_ids: int | None = None
     max_tokens: int | None = None
+    from_exchange: bool = False  # the tokens will come as messages
 
 
 def compare(
@@ -45,14 +48,19 @@ def compare(
     topk_ids: Tensor,
     expert_map: Tensor | None = None,
     tokens: Tensor | slice = slice(None),
+    message: TokenFormat | None = None,
 ) -> Tensor:
-    """Run the layer, check each half of it on `tokens`, and return its output.
+    """Run the layer, check each half of it on `tokens`, and return its output. With `message`, x goes in packed.
 
     The second half starts from the kernels' own activations. End to end, a last bit's difference before
     requantizing grows to a few percent, which would hide real faults.
     """
     trace: list = []
-    out = layer(x, topk_weights, topk_ids, expert_map, trace)
+    source: Tensor | Messages = x
+    if message is not None:
+        packed = pack_torch(message, x, topk_ids, layer.first.input_scale)
+        source = Messages(message, pad(packed, (0, message.slot_size - message.msg_size)), x.dtype)
+    out = layer(source, topk_weights, topk_ids, expert_map, trace)
     ((rows, routing),) = trace
     places = torch.arange(topk_ids.numel(), device=x.device) if routing.tiles is None else routing.row_of_pair
     experts = local_experts(topk_ids[tokens], layer.shape.num_experts, expert_map)
@@ -98,11 +106,12 @@ def find_fault(shape: LayerShape, usage: Usage, bias: torch.dtype | None, device
         expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=device)
         expert_map[shape.num_experts :] = -1
     layer = TritonLayer(weights, shape)
+    message = TokenFormat.of(gemm.activations, shape.hidden, usage.top_k) if usage.from_exchange else None
     for tokens in batches:
         tile_rows = schedule_for(shape, tokens, *call).dispatch.tile_rows
         x, topk_weights, ids = _case(weights, tokens, tile_rows, usage, generator)
         try:
-            compare(layer, reference, x, topk_weights, ids, expert_map, (ids >= 0).any(1))
+            compare(layer, reference, x, topk_weights, ids, expert_map, (ids >= 0).any(1), message)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a compiler can fail in any way

@@ -29,8 +29,8 @@ class Subject:
     def __init__(self, layer, reference):
         self.layer, self.reference = layer, reference
 
-    def __call__(self, x, topk_weights, topk_ids, expert_map=None):
-        return compare(self.layer, self.reference, x, topk_weights, topk_ids, expert_map)
+    def __call__(self, x, topk_weights, topk_ids, expert_map=None, **options):
+        return compare(self.layer, self.reference, x, topk_weights, topk_ids, expert_map, **options)
 
     def unchecked(self, x, topk_weights, topk_ids, expert_map=None):
         return self.layer(x, topk_weights, topk_ids, expert_map)

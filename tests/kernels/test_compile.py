@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from fp4_moe_kernels import SWIGLU_OAI, Activation
+from fp4_moe_kernels import SWIGLU_OAI, Activation, TokenFormat
 from support import sass
-from support.offline import GPUS, Case, compile_layer
+from support.offline import GPUS, Case, compile_layer, compile_wire
 
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
 MIXTRAL = {"hidden": 4096, "intermediate": 14336, "experts": 8, "top_k": 2, "weights": "nvfp4"}
@@ -38,7 +38,7 @@ def gemms_of(compiler, case, batches=None):
         Case("sm_90", **QWEN, activations="nvfp4"),
         Case("sm_90", **QWEN, activations="bf16", dtype=torch.float16),
         Case("sm_90", **GPT_OSS, activations="bf16"),
-        Case("sm_90", **GPT_OSS, activations="fp8", ranks=2),
+        Case("sm_90", **GPT_OSS, activations="fp8", ranks=2, exchange=True),
         Case("sm_90", **MIXTRAL, activations="fp8"),
         *(
             pytest.param(Case("sm_90", **shape, activations=activations, dtype=dtype), marks=pytest.mark.slow)
@@ -99,12 +99,12 @@ def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("sm_80", **QWEN, activations="nvfp4"),
+        Case("sm_80", **QWEN, activations="nvfp4:4/6"),
         Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16),
         Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
         Case("sm_100", **GPT_OSS, activations="bf16"),
         Case("sm_120", **GPT_OSS, activations="bf16"),
-        Case("gfx950", **QWEN, activations="mxfp4", ranks=2),
+        Case("gfx950", **QWEN, activations="mxfp4", ranks=2, exchange=True),
     ],
     ids=name,
 )
@@ -116,3 +116,26 @@ def test_portable_tiles_fit_each_gpu(compiler, case):
         assert re.search(r"mma\.|v_mfma", gemm.assembly)
         assert "griddepcontrol" not in gemm.assembly
         assert not sass.hazards(gemm.sass), gemm.plan
+
+
+@pytest.mark.parametrize(
+    ("gpu", "format"),
+    [
+        ("sm_90", TokenFormat("nvfp4", 7168, 8, scale_layout="interleaved")),
+        ("sm_90", TokenFormat("fp8", 7168, 8)),
+        ("sm_100", TokenFormat("mxfp8", 7168, 8, prequantized=True, scale_layout="interleaved")),
+        ("sm_80", TokenFormat("bf16", 2880, 4)),
+        ("gfx950", TokenFormat("mxfp4", 2880, 4, scale_layout="cdna4")),
+    ],
+    ids=lambda value: getattr(value, "format", value),
+)
+def test_wire_kernels_compile_with_wide_loads_and_no_spills(compiler, gpu, format):
+    kernels = compiler(compile_wire, gpu, format)
+    for name in ("pack", "send", "unpack"):
+        assert re.search(r"ld\.global\S*\.v4|load_dwordx4", kernels[name].assembly), name
+        assert not sass.spills(sass.opcodes(kernels[name].sass))
+    if format.prequantized or format.format == "bf16":  # bytes pass through, with no quantizer compiled in
+        assert not re.search(r"(mul|max|min|div|fma)\S*\.f32|cvt\S*\.f32", kernels["send"].assembly)
+    if "handshake" in kernels:
+        assert re.search(r"atom\S*\.sys\.release", kernels["handshake"].assembly)
+        assert re.search(r"atom\S*\.sys\.acquire", kernels["handshake"].assembly)

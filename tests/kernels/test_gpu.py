@@ -12,7 +12,7 @@ from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Fp4Experts, Usage
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.reference import ReferenceLayer
 from fp4_moe_kernels.selfcheck import compare
-from support.cases import make_batch, make_weights
+from support.cases import make_batch, make_weights, poisoned_memory
 
 pytestmark = pytest.mark.gpu
 MODES = pytest.mark.parametrize("activations", ["fp8", "nvfp4", "bf16"])
@@ -27,11 +27,8 @@ def checked_experts(weights, activations, activation=SWIGLU, **options):
 
     def check(x, gates, ids, sample=slice(None)):
         out = compare(experts.layer, reference, x, gates, ids, tokens=sample)
-        torch.use_deterministic_algorithms(True)  # torch.empty now gives NaN, or the largest integer
-        try:
+        with poisoned_memory():
             assert torch.equal(experts(x, gates, ids), out), "two runs differ"
-        finally:
-            torch.use_deterministic_algorithms(False)
 
     return experts, check
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Projection
+from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Projection, TokenFormat
 from fp4_moe_kernels.gemm.hopper_unpack import k_order
 from fp4_moe_kernels.ops.route import Routing
 from fp4_moe_kernels.target import Target
 from support import oracle
-from support.cases import ACTIVATIONS, make_batch, make_weights
+from support.cases import ACTIVATIONS, make_batch, make_weights, poisoned_memory, share_of
 
 PAIRS = [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("nvfp4", "fp8"), ("mxfp4", "bf16")]
 hopper_only = pytest.mark.parametrize("gemm", ["hopper"])
@@ -154,11 +154,20 @@ def test_two_ranks_with_expert_maps_sum_to_one(build, device, tokens):
     x, gates, ids = make_batch(weights, tokens)
     total = 0
     for mine in ([6, 0, 3, 4], [1, 7, 2, 5]):
-        parts = {name: Projection(*(t[mine] for t in vars(p).values())) for name, p in weights.projections.items()}
         expert_map = torch.full((8,), -1, dtype=torch.int32, device=device)
         expert_map[mine] = torch.arange(4, dtype=torch.int32, device=device)
-        total += build(replace(weights, **parts), "nvfp4")(x, gates, ids, expert_map).float()
+        total += build(share_of(weights, mine), "nvfp4")(x, gates, ids, expert_map).float()
     oracle.assert_rows_close(total, build(weights, "nvfp4").unchecked(x, gates, ids))
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_tokens_that_arrive_as_messages_give_the_same_bytes(build, device, activations):
+    weights = make_weights(
+        "mxfp4" if "mx" in activations else "nvfp4", 2, 160 if "mx" in activations else 144, 64, device
+    )
+    batch, subject = make_batch(weights, 3), build(weights, activations)
+    message = TokenFormat.of(subject.layer.shape.gemm.activations, weights.hidden, 2)
+    assert torch.equal(subject(*batch, message=message), subject.unchecked(*batch))
 
 
 def test_experts_permuted_in_place_give_the_same_bytes(build, device):
@@ -179,11 +188,8 @@ def test_nan_rows_and_dirty_memory_leave_real_rows_alone(build, device, format, 
     subject = build(weights, activations, SWIGLU_OAI)
     clean = subject.unchecked(x, gates, ids)
     x[5], x[6, 7], x[7, 0] = torch.nan, torch.nan, torch.inf
-    torch.use_deterministic_algorithms(True)  # torch.empty now gives NaN, or the largest integer
-    try:
+    with poisoned_memory():
         dirty = subject.unchecked(x, gates, ids)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert torch.equal(dirty[:5], clean[:5])
     assert dirty[5:7].isnan().all()
 

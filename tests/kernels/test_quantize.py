@@ -1,22 +1,22 @@
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
 from fp4_moe_kernels import Quantized, quantize
 from fp4_moe_kernels.formats.codes import E2M1, E4M3, unpack_nibbles
+from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.ops.quantize import quantize_triton
+from support.cases import assert_same_bytes, vectors
 
-VECTORS = {path.stem: load_file(path) for path in (Path(__file__).parents[1] / "vectors").glob("*.safetensors")}
-ROWS, TABLES = VECTORS["quantize"], VECTORS["tables"]
+ROWS, TABLES = vectors("quantize"), vectors("tables")
 MX = ["mxfp4_floor", "mxfp4_rceil", "mxfp4_even", "mxfp8_floor", "mxfp8_rceil"]
 RECIPES = [
     ("nvfp4", {}),
     ("nvfp4", {"global_scale": 37.3}),
+    ("nvfp4", {"scale_rule": "4/6"}),
+    ("nvfp4", {"scale_rule": "4/6", "global_scale": 37.3}),
     ("fp8", {}),
     *((name[:5], {"scale_rule": name[6:]}) for name in MX),
 ]
@@ -26,17 +26,9 @@ RECIPES = [
 def run(request, device):
     def run(x, format, **options):
         q = quantize(x.to(device), format, backend=request.param, **options)
-        return Quantized(q.format, *(t if t is None else t.cpu() for t in list(vars(q).values())[1:]))
+        return Quantized(q.format, *(t.cpu() if torch.is_tensor(t) else t for t in list(vars(q).values())[1:]))
 
     return run
-
-
-def assert_same_bytes(a, b):
-    for name in ("data", "scales", "row_scales"):
-        left, right = getattr(a, name), getattr(b, name)
-        assert (left is None) == (right is None), name
-        if left is not None:
-            torch.testing.assert_close(left.cpu(), right.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
 def expected_nvfp4_codes(name):
@@ -92,7 +84,7 @@ def test_mx_scale_of_every_bf16_maximum(run, name):
 
 
 def test_dequantize_vectors():
-    v = VECTORS["dequantize"]
+    v = vectors("dequantize")
     for format, data, scales in (("mxfp4", "fp4", "e8m0_scales"), ("mxfp8", "fp8", "e8m0_scales")):
         assert torch.equal(Quantized(FORMATS[format], v[data], v[scales]).dequantize(), v[format])
     static = Quantized(FORMATS["nvfp4_static"], v["fp4"], v["e4m3_scales"], None, 1 / v["r"][0])
@@ -165,7 +157,9 @@ def test_the_native_instructions_give_the_same_bytes(device, format):
     grid = torch.cat([mantissas[:, None].expand(-1, 32) * 2, -mantissas.expand(128, -1)], dim=1)
     x = torch.cat([grid, grid * 2.0**-118, torch.nn.functional.pad(ROWS["x"], (0, 32)).view(-1, 160)]).bfloat16()
     with emulating():
-        assert_same_bytes(quantize_triton(x, get_format(format), None, native=True), quantize(x, format))
+        spec = get_format(format)
+        layout = ScaleLayout("rows", 160 // spec.block if spec.block else 0)
+        assert_same_bytes(quantize_triton(x, spec, None, 160, layout, native=True), quantize(x, format))
 
 
 @given(x=matrices(), format=st.sampled_from(["nvfp4", "mxfp4", "mxfp8", "fp8"]))
@@ -173,6 +167,14 @@ def test_the_error_is_bounded_by_the_row_maximum(x, format):
     x = x[x.isfinite().all(1) & (x.abs().amax(1) > 1e-30)]
     error = (quantize(x, format).dequantize() - x.float()).abs().amax(1)
     assert (error <= x.float().abs().amax(1) * (0.26 if "fp4" in format else 1 / 16)).all()
+
+
+def test_four_or_six_lowers_the_error_of_ordinary_nvfp4():
+    x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    plain, better = ((quantize(x, name).dequantize() - x.float()).norm() for name in ("nvfp4", "nvfp4:4/6"))
+    assert better < 0.95 * plain
+    exact = torch.tensor([[4.0, 3, 2, 1.5, 1, 0.5, 0, -3] * 2])  # 3 is no code once 4 is scaled to 6
+    assert torch.equal(quantize(exact, "nvfp4", global_scale=1.0, scale_rule="4/6").dequantize(), exact)
 
 
 def test_a_half_block_is_filled_with_zeros(run):

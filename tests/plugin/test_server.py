@@ -1,11 +1,16 @@
 """A real `vllm serve` on each dialect, against Transformers in FP32 on the decoded weights."""
 
+from collections import Counter
+from pathlib import Path
+
 import pytest
 
+from support.checkpoints import HIDDEN
 from support.server import serving, transformers_scores
 
 pytestmark = pytest.mark.server
 TWO_RANKS = ("--tensor-parallel-size", "2")
+DATA_PARALLEL = ("--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1")
 
 
 def assert_scores_match(server, twin, typical=0.03):
@@ -41,6 +46,39 @@ def test_gpt_oss_with_expert_parallelism(tiny, tmp_path):
     with serving(model.folder, tmp_path / "log", *TWO_RANKS, "--enable-expert-parallel") as server:
         assert_scores_match(server, model.twin)
     assert "activations bf16 (the checkpoint is weight-only), kernel torch" in server.log.read_text()
+
+
+@pytest.mark.parametrize("dispatch", ["auto", pytest.param("one_sided", marks=pytest.mark.slow)])
+def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, tmp_path, dispatch):
+    model = tiny("modelopt", model_type="qwen2_moe" if dispatch == "auto" else "qwen3_moe")
+    with serving(model.folder, tmp_path / "one", "--max-num-seqs", "1") as server:
+        sequences, want = server.generate()
+    traffic = tmp_path / "traffic"
+    spy = {"PYTHONPATH": str(Path(__file__).parents[1]), "TRAFFIC_LOG": str(traffic)}
+    flags = (*DATA_PARALLEL, "--worker-extension-cls", "support.traffic.Spy")
+    with serving(model.folder, tmp_path / "two", *flags, environment=spy, dispatch=dispatch) as server:
+        traffic.write_text("")
+        _, first = server.generate(sequences[:1, :20].tolist(), new_tokens=1)
+        calls = [line.split() for line in traffic.read_text().splitlines()]
+        _, got = server.generate(sequences[:, :-1].tolist(), new_tokens=1)
+    assert "activations nvfp4 (as the checkpoint declares)" in server.log.read_text()
+    assert "exchange (112 bytes a message, against 256 in 16 bits)" in server.log.read_text()
+    # Until a second rounding flips an FP4 code, ranks differ from one rank by BF16 rounding alone.
+    assert (got - want).abs().median() < 0.03
+    assert (first - want[:1, :20]).abs().median() < 0.03
+    # Two ranks, two layers: 20 slots for each rank go out, and as many rows of BF16 come back.
+    sizes = Counter(int(size) for rows, size in calls if int(rows) == 2 * 20)
+    assert sizes == {2 * 20 * 2 * HIDDEN: 4} | ({2 * 20 * (112 + 16): 4} if dispatch == "auto" else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--all2all-backend", "allgather_reducescatter"), TWO_RANKS], ids=["named", "tp"])
+def test_data_parallel_variants(tiny, tmp_path, flags):
+    model = tiny("modelopt")
+    with serving(model.folder, tmp_path / "log", *DATA_PARALLEL, *flags, activations="bf16") as server:
+        assert_scores_match(server, model.twin)
+    between = "fp4_moe's all-to-all exchange" if flags == TWO_RANKS else "vLLM's allgather_reducescatter"
+    assert f"between ranks {between}" in server.log.read_text()
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from fp4_moe_plugin import load_experts
 from support import oracle
 from support.cases import make_batch
 from support.checkpoints import DIALECTS, edited, load, quantization_config
-from support.engine import describe_config, load_error, reload_and_run, run_layers
+from support.engine import describe_config, exchange_choice, load_error, reload_and_run, run_layers
 
 pytestmark = pytest.mark.xdist_group("engine")
 LAYER = "model.layers.1.mlp.experts"
@@ -111,10 +111,14 @@ def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"options": {"activation": "fp8"}}, "no option 'activation'. Its options are: activations, backend, gemm"),
+        (
+            {"options": {"activation": "fp8"}},
+            "no option 'activation'. Its options are: activations, backend, gemm, dispatch",
+        ),
         ({"options": {"activations": "int4"}}, "auto, nvfp4, nvfp4_static, mxfp4, mxfp8, fp8, bf16"),
         ({"additional_config": {"fp4-moe": {}}}, 'under "fp4_moe"'),
         ({"moe_backend": "marlin"}, "--moe-backend marlin"),
+        ({"options": {"dispatch": "one_sided"}}, "needs --data-parallel-size"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"quantization_config": {"moe": {"activation": "nvfp4_per_token"}}}, "--quantization-config"),
@@ -160,3 +164,10 @@ def test_reloaded_weights_replace_the_old_in_place(engine, tiny, tmp_path, diale
     lost = next(name for name in load(new.folder)[1] if name.startswith(LAYER) and "input" not in name)
     with pytest.raises(Exception, match=r"is missing|did not load"):
         engine(reload_and_run, old.folder, edited(new.folder, tmp_path, {lost: None}), batch, mode)
+
+
+def test_a_named_all2all_backend_is_used_or_refused_by_name(engine, tiny):
+    folder = tiny("modelopt").folder
+    assert engine(exchange_choice, folder, "auto") is True
+    assert engine(exchange_choice, folder, "allgather_reducescatter") is False
+    assert "cannot run on --all2all-backend deepep_low_latency" in engine(exchange_choice, folder, "deepep_low_latency")

@@ -5,27 +5,18 @@ vLLM picks its platform when it is imported, so tests call this through the `eng
 
 import contextlib
 import functools
-import tempfile
 
 import torch
 
 
 @functools.cache
 def _start():
-    from fp4_moe_plugin.serving.cpu.worker import replace_compiled_operations
-
-    # isort: split
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.plugins import load_general_plugins
-    from vllm.v1.worker.workspace import init_workspace_manager
+
+    from fp4_moe_plugin.serving.standalone import start_single_rank
 
     load_general_plugins()
-    replace_compiled_operations()
-    init_workspace_manager(torch.device("cpu"))
-    with set_current_vllm_config(VllmConfig()):
-        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/rendezvous", 0, "gloo")
-        initialize_model_parallel(1, 1)
+    start_single_rank(torch.device("cpu"))
 
 
 def configure(folder, quantization="fp4_moe", options=None, **arguments):
@@ -99,3 +90,17 @@ def reload_and_run(folder, new_folder, batch, mode):
             model.load_weights(weights)
             reload.finalize_layerwise_reload(model, config.model_config)
         return [layer.forward_modular(*batch) for layer in expert_layers(model)], addresses() == before
+
+
+def exchange_choice(folder, backend):
+    """Whether two data-parallel ranks would use the plugin's exchange, or why they would not start."""
+    from types import SimpleNamespace
+
+    from fp4_moe_plugin.options import Options
+    from fp4_moe_plugin.serving.expert_parallel import uses_exchange
+
+    named = configure(folder, all2all_backend=backend).quant_config.get_quant_method.__self__.all2all_backend
+    try:
+        return uses_exchange(SimpleNamespace(use_ep=True, dp_size=2, pcp_size=1), Options(), named)
+    except ValueError as error:
+        return str(error)

@@ -14,9 +14,15 @@ from triton.backends.compiler import GPUTarget
 
 from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.experts import best_gemm
-from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_kernels.formats.message import Messages, TokenFormat
+from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.layer import TritonLayer
+from fp4_moe_kernels.messages import allocate_rows
 from fp4_moe_kernels.ops.launch import LAUNCHES
+from fp4_moe_kernels.ops.quantize import quantize_triton
+from fp4_moe_kernels.ops.receive import unpack_triton
+from fp4_moe_kernels.ops.send import pack_triton, plan_send
+from fp4_moe_kernels.ops.signal import _handshake_kernel
 from fp4_moe_kernels.schedule import LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import Target
@@ -46,6 +52,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     gemm: str = "auto"
     ranks: int = 1
+    exchange: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,9 +94,13 @@ def use(gpu):
     return Target(True, target.arch if target.backend == "cuda" else 0, processors)
 
 
+def message(case):
+    return TokenFormat.of(get_format(case.activations), case.hidden, case.top_k) if case.exchange else None
+
+
 def build(case):
     """The layer, and a function that runs it on a number of tokens. No launch reads the small weights."""
-    gemm = best_gemm(use(case.gpu), FORMATS[case.weights], FORMATS[case.activations], case.gemm)
+    gemm = best_gemm(use(case.gpu), FORMATS[case.weights], get_format(case.activations), case.gemm)
     weights = random_weights(
         case.weights, 1, 128, 128, torch.Generator(), gated=case.activation.gated,
         bias=case.dtype if case.bias else None, input_scales=(1.0, 1.0),
@@ -103,6 +114,8 @@ def build(case):
     def run(tokens):
         with torch.device("meta"):
             x, ids = torch.empty(tokens, case.hidden, dtype=case.dtype), torch.empty(tokens, case.top_k)
+            if format := message(case):
+                x = Messages(format, torch.empty(tokens, format.slot_size, dtype=torch.uint8), case.dtype)
             layer(x, ids, ids.int(), expert_map)
 
     return layer, run
@@ -121,7 +134,7 @@ def compile_layer(case, batches=None):
     launches = {}
     for tokens in batches or distinct_batches(layer.shape, 16384, *call):
         run(tokens)
-        launches |= dict.fromkeys(launches_of(schedule_for(layer.shape, tokens, *call)))
+        launches |= dict.fromkeys(launches_of(schedule_for(layer.shape, tokens, *call, message(case))))
     return [describe(kernel, launch.plan) for launch in launches for kernel in launch._compiled.values()]
 
 
@@ -134,3 +147,35 @@ def describe(kernel, plan=None):
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
         sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return Binary(kernel.name, plan, kernel.metadata.shared, kernel.asm["ptx"], sass)
+
+
+def compile_wire(gpu, format):
+    """By name, the kernels that quantize, send and receive tokens of this `TokenFormat`."""
+    target, kernels = use(gpu), {}
+    with torch.device("meta"):
+        x = torch.empty(4, format.token_size, dtype=torch.uint8)
+        x = x if format.prequantized else torch.empty(4, format.hidden, dtype=torch.bfloat16)
+        ids, raw = torch.empty(4, format.top_k, dtype=torch.int32), torch.empty(4, format.msg_size, dtype=torch.uint8)
+        scale, peers = torch.empty(()) if format.spec.row_scale == "static" else None, torch.empty(8, dtype=torch.int64)
+        arena = format.layout if format.scale_layout == "interleaved" else None
+        send = plan_send(format, target.native, format.slot_size, ranks=8, rank=1, num_experts=256, arena=arena)
+        out = allocate_rows(format, 4, 128, scale, torch.bfloat16, x.device)
+        steps = {
+            "pack": lambda: pack_triton(format, x, ids, scale, target.native),
+            "send": lambda: send(4, x, scale, ids, ids.float(), ids, raw, peers, arena and raw, arena and ids, 4, 0, 0),
+            "unpack": lambda: unpack_triton(format, raw, out, ids),
+        }
+        if format.spec.element and not format.prequantized:
+            steps["quantize"] = lambda: quantize_triton(
+                x, format.spec, scale, format.hidden, format.layout, target.native
+            )
+        for name, step in steps.items():
+            for launch in LAUNCHES.values():
+                launch._compiled.clear()
+            step()
+            (kernels[name],) = (describe(k) for launch in LAUNCHES.values() for k in launch._compiled.values())
+        if gpu.startswith("sm_"):
+            kernels["handshake"] = describe(
+                _handshake_kernel[(1,)](peers, peers, peers, 1, 1, 8, 1000, 32, num_warps=1)
+            )
+    return kernels

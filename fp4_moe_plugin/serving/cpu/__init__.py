@@ -17,6 +17,17 @@ ENVIRONMENT = {
 }
 
 
+# Without these, vLLM listens on other interfaces and contacts outside addresses.
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def has_gpu() -> bool:
+    """`FP4_MOE_CPU=1` passes over one that is there."""
+    import torch
+
+    return os.environ.get(SWITCH) != "1" and torch.cuda.is_available()
+
+
 def platform() -> str | None:
     """The `vllm.platform_plugins` entry point."""
     return f"{__name__}.torch_platform.TorchPlatform" if os.environ.get(SWITCH) == "1" else None

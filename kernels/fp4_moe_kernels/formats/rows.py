@@ -20,15 +20,16 @@ from fp4_moe_kernels.formats.codes import (
     pack_nibbles,
     unpack_nibbles,
 )
-from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format, round_up
+from fp4_moe_kernels.formats.layouts import ScaleLayout
+from fp4_moe_kernels.formats.spec import Format, round_up
 
 
 @dataclass(frozen=True)
 class Quantized:
     """Rows in one format.
 
-    data: uint8 [rows, width / 2] of packed E2M1, or [rows, width] of E4M3.
-    scales: uint8 [rows, width / block]; None for `fp8`.
+    data: uint8 [rows, width / 2] of packed E2M1, or [rows, width] of E4M3; for `bf16`, the values themselves.
+    scales: uint8 [rows, width / block], or flat in another `layout`; None for `fp8` and `bf16`.
     row_scales: [rows], BF16 for per-token `nvfp4` and FP32 for `fp8`; otherwise None.
     global_scale: the FP32 scalar G that static NVFP4 was multiplied by; otherwise None.
     """
@@ -38,18 +39,43 @@ class Quantized:
     scales: Tensor | None
     row_scales: Tensor | None = None
     global_scale: Tensor | None = None
+    layout: str = "rows"
+
+    @property
+    def scale_layout(self) -> ScaleLayout:
+        assert self.format.element is not None
+        return ScaleLayout(self.layout, self.data.shape[1] * 8 // self.format.element.bits // self.format.block)
 
     def dequantize(self) -> Tensor:
         """FP32 [rows, width]."""
-        element = self.format.element
-        assert element is not None
+        element, scales = self.format.element, self.scales
+        if element is None:
+            return self.data.float()
         values = element.decode(unpack_nibbles(self.data) if element.bits == 4 else self.data)
-        if self.scales is not None:
-            scales = self.format.decode_scales(self.scales)
+        if scales is not None:
+            if self.layout != "rows":
+                scales = self.scale_layout.gather(scales, torch.arange(len(values), device=values.device))
+            scales = self.format.decode_scales(scales)
             if self.global_scale is not None:
                 scales = scales * self.global_scale.reciprocal()
             values = (values.unflatten(1, (-1, self.format.block)) * scales[..., None]).flatten(1)
         return values if self.row_scales is None else values * self.row_scales.float()[:, None]
+
+
+def allocate_quantized(
+    format: Format, rows: int, width: int, layout: ScaleLayout, scale_rows: int, global_scale: Tensor | None,
+    device: torch.device, dtype: torch.dtype = torch.bfloat16,
+) -> Quantized:  # fmt: skip
+    """Uninitialized. `dtype` is that of unquantized rows."""
+    if format.element is None:
+        return Quantized(format, torch.empty(rows, width, dtype=dtype, device=device), None)
+    data = torch.empty(rows, width * format.element.bits // 8, dtype=torch.uint8, device=device)
+    scales = row_scales = None
+    if format.block:
+        scales = data.new_empty((scale_rows, layout.width) if layout.name == "rows" else (scale_rows * layout.width,))
+    if format.row_scale_type:
+        row_scales = data.new_empty(rows, dtype=format.row_scale_type)
+    return Quantized(format, data, scales, row_scales, global_scale, layout.name)
 
 
 def quantize_torch(x: Tensor, format: Format, global_scale: Tensor | None = None) -> Quantized:
@@ -66,9 +92,14 @@ def quantize_torch(x: Tensor, format: Format, global_scale: Tensor | None = None
     scales = row_scales = None
     if format.block:
         if format.row_scale == "dynamic":
-            row_scales = _nvfp4_row_scales(x)
+            row_scales = _nvfp4_row_scales(x, format)
         outer = global_scale if row_scales is None else row_scales.float().reciprocal()[:, None]
         scales = block_scales(amax, format, outer)
+        if format.scale_rule == "4/6":
+            assert outer is not None
+            four = E4M3.encode(outer * (amax * 0.25))
+            is_better = _rounding_error(blocks, four, format, outer) < _rounding_error(blocks, scales, format, outer)
+            scales = four.where(is_better, scales)
         scaled = blocks * element_multipliers(scales, format, outer)[..., None]
         scales.masked_fill_(broken, E4M3_NAN if format.scale == "e4m3" else E8M0_NAN)
     else:
@@ -99,10 +130,17 @@ def element_multipliers(scales: Tensor, format: Format, global_scale: Tensor | N
     return steps.reciprocal_().clamp_(max=FP32_MAX).masked_fill_(scales == 0, 0.0)
 
 
-def _nvfp4_row_scales(x: Tensor) -> Tensor:
+def _rounding_error(blocks: Tensor, scales: Tensor, format: Format, global_scale: Tensor) -> Tensor:
+    """Each block's squared error. It is summed in integers, so the order of the sum cannot change a choice."""
+    size = (blocks.abs() * element_multipliers(scales, format, global_scale)[..., None]).clamp_(max=16)
+    steps = ((size - E2M1.decode(E2M1.encode(size))) * 256).int()
+    return (steps * steps).sum(2).float() * E4M3.decode(scales).square()
+
+
+def _nvfp4_row_scales(x: Tensor, format: Format) -> Tensor:
     """The row is quantized against this rounded BF16 number, so that both ends of a link use the same."""
     largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).amax(1)
-    inverse = _divide(largest, NVFP4_RANGE).clamp_(min=FP32_LEAST_NORMAL)
+    inverse = _divide(largest, format.row_range).clamp_(min=FP32_LEAST_NORMAL)
     return inverse.masked_fill_(largest == 0, 1.0).bfloat16()
 
 

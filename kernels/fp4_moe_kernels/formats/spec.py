@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from fp4_moe_kernels.formats.codes import E2M1, E4M3, Minifloat, decode_e8m0
@@ -23,6 +24,25 @@ class Format:
     scale: str = ""
     row_scale: str = ""
     scale_rule: str = ""
+
+    @property
+    def row_scale_type(self) -> torch.dtype | None:
+        """Of the row scale that goes with each row, if one does."""
+        return None if self.row_scale != "dynamic" else torch.bfloat16 if self.block else torch.float32
+
+    @property
+    def row_range(self) -> float:
+        """What per-token NVFP4 scales a row's maximum to. With 4/6, both 256 * 6 and 384 * 4 reach it."""
+        return 1536.0 if self.scale_rule == "4/6" else NVFP4_RANGE
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        """Of its block scales. AMD's tensor cores take E8M0 alone."""
+        return ("rows", "interleaved", "cdna4")[: {"": 1, "e4m3": 2, "e8m0": 3}[self.scale]]
+
+    def require_layout(self, layout: str) -> None:
+        if layout not in self.layouts:
+            raise ValueError(f"{self.name} has no scale layout {layout!r}. Use one of: {', '.join(self.layouts)}.")
 
     @property
     def scale_type(self) -> Minifloat | None:
@@ -54,14 +74,17 @@ FORMATS = {
 }
 WEIGHT_FORMATS = ("nvfp4", "mxfp4")
 SCALE_RULES = {
-    "nvfp4": ("max",),
-    "nvfp4_static": ("max",),
+    "nvfp4": ("max", "4/6"),
+    "nvfp4_static": ("max", "4/6"),
     "mxfp4": ("rceil", "floor", "even"),
     "mxfp8": ("rceil", "floor"),
 }
 
 
 def get_format(name: str, scale_rule: str | None = None) -> Format:
+    """The name may carry the rule, as in `nvfp4:4/6` or `mxfp4:even`."""
+    name, _, named_rule = str(name).partition(":")
+    scale_rule = scale_rule or named_rule or None
     if name not in FORMATS:
         raise ValueError(f"Unknown format {name!r}. Use one of: {', '.join(FORMATS)}.")
     if scale_rule is None:

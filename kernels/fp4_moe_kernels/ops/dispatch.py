@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.ops.launch import Launch, bind
 from fp4_moe_kernels.ops.numerics import follow_previous_kernel
 from fp4_moe_kernels.ops.quantize import Operand, RowCoding, bulk_shape, load_rows, quantize_tile
+from fp4_moe_kernels.ops.receive import message_tile
 from fp4_moe_kernels.ops.route import RoutePlan, Routing, allocate_routing, place_pairs_kernel, sort_pairs
 
 
@@ -18,6 +20,7 @@ class DispatchPlan:
     coding: RowCoding
     hidden: int
     rows: int  # tokens to a program
+    message: TokenFormat | None  # set if the tokens come in slots, quantized by their sender
 
 
 @triton.jit(do_not_specialize=["tokens", "tile_rows", "sorters"])
@@ -30,11 +33,17 @@ def _dispatch_kernel(
     """The first programs sort; the others quantize."""
     ROUTE: tl.constexpr = P.route
     C: tl.constexpr = P.coding
+    M: tl.constexpr = P.message
     follow_previous_kernel(ROUTE.method != "scan", ROUTE.native)
     if tl.program_id(0) >= sorters:
         token = (tl.program_id(0) - sorters) * P.rows + tl.arange(0, P.rows)
-        x = load_rows(x_ptr, token, token < tokens, P.hidden, C)
-        quantize_tile(x, token, token < tokens, data_ptr, scales_ptr, row_scales_ptr, global_ptr, C)
+        ok = token < tokens
+        if M is None:
+            x = load_rows(x_ptr, token, ok, P.hidden, C)
+            quantize_tile(x, token, ok, data_ptr, scales_ptr, row_scales_ptr, global_ptr, C)
+        else:
+            slot = x_ptr + token.to(tl.int64) * M.slot_size
+            message_tile(slot, token, ok, data_ptr, scales_ptr, row_scales_ptr, global_ptr, M, C)
     else:
         pairs = tokens * ROUTE.experts.top_k
         sort_pairs(ids_ptr, map_ptr, pair_of_row_ptr, row_of_pair_ptr, tiles_ptr, counts_ptr, pairs, tile_rows, ROUTE)
@@ -61,8 +70,10 @@ class Dispatch:
         return operand, routing
 
 
-def plan_dispatch(route: RoutePlan, coding: RowCoding, hidden: int, tile_rows: int) -> Dispatch:
+def plan_dispatch(
+    route: RoutePlan, coding: RowCoding, hidden: int, tile_rows: int, message: TokenFormat | None
+) -> Dispatch:
     counts = route.method == "count"
     rows, warps = bulk_shape(coding.width) if counts else (1, 8)
-    main = bind(_dispatch_kernel, DispatchPlan(route, coding, hidden, rows), route.native, num_warps=warps)
+    main = bind(_dispatch_kernel, DispatchPlan(route, coding, hidden, rows, message), route.native, num_warps=warps)
     return Dispatch(main, bind(place_pairs_kernel, route, route.native) if counts else None, tile_rows)

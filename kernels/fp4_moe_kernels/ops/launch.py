@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -34,3 +35,10 @@ def bind(kernel: Any, plan: Any, dependent: bool, **options: int) -> Launch:
         options["launch_pdl"] = True
     key = (id(kernel), plan, *options.items())  # hashing a kernel would parse all its source
     return LAUNCHES.setdefault(key, Launch(kernel, plan, options))
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as a `Launch` needs every tensor."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from fp4_moe_kernels.formats import codes
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+NAN_BITS = tl.constexpr(0x7FC00000)
 EXPONENT_BITS = tl.constexpr(codes.FP32_EXPONENT_BITS)
 
 
@@ -112,3 +113,21 @@ def divide_rows_fused(x: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     minus_r = tl.broadcast_to((r * -1.0)[:, None], x.shape)
     q = minus_x * minus_r
     return tl.fma(tl.fma(q, tl.broadcast_to(d[:, None], x.shape), minus_x), minus_r, q)
+
+
+@triton.jit
+def decode(code: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The twin of `Minifloat.decode`. At the foot of FP32's exponent, a code reads as a tiny multiple of itself."""
+    code = code.to(tl.int32)
+    size = code & ((1 << (KIND.bits - 1)) - 1)
+    value = from_bits(size << (23 - KIND.mantissa_bits) | code >> (KIND.bits - 1) << 31) * 2.0 ** (
+        126 + KIND.min_exponent
+    )
+    if KIND.bits == 8:
+        value = from_bits(tl.where(size == 0x7F, NAN_BITS, bits_of(value)))
+    return value
+
+
+@triton.jit
+def decode_e8m0(code: tl.tensor) -> tl.tensor:
+    return from_bits(tl.where(code == 0xFF, NAN_BITS, tl.maximum(code.to(tl.int32) << 23, 1 << 22)))

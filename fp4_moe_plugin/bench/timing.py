@@ -1,0 +1,62 @@
+"""Timing a step, and the floor that this machine's memory and arithmetic set for it."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_plugin.bench.shapes import Routing, Shape
+
+_CPU_SECONDS = 0.5
+
+
+def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """The median time of one step. On a GPU all are replayed as one CUDA graph, as vLLM runs them."""
+    steps[0]()
+    times: list[float] = []
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for step in steps:
+                step()
+        for _ in range(9):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3 / len(steps))
+        return statistics.median(times[2:])
+    while sum(times) < _CPU_SECONDS and len(times) < 200:
+        began = time.perf_counter()
+        steps[len(times) % len(steps)]()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e6
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates measured in this run: a large copy, counting bytes read and written, and a large BF16 product."""
+
+    bytes_per_us: float
+    flops_per_us: float
+
+    @classmethod
+    def measure(cls, device: torch.device) -> "Machine":
+        size, side = (2**30, 8192) if device.type == "cuda" else (2**27, 1024)
+        source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
+        matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+        copy, product = (
+            microseconds([step], device) for step in (lambda: target.copy_(source), lambda: matrix @ matrix)
+        )
+        return cls(2 * size / copy, 2 * side**3 / product)
+
+    def floor_us(self, shape: Shape, cases: Sequence[Routing]) -> float:
+        """The larger of reading each routed expert once, and the arithmetic at the BF16 rate."""
+        tokens = len(cases[0].ids)
+        touched = statistics.mean(case.ids.unique().numel() for case in cases)
+        moved = touched * shape.expert_size * (1 / 2 + 1 / FORMATS[shape.weights].block) + 4 * tokens * shape.hidden
+        return max(moved / self.bytes_per_us, 2 * tokens * shape.top_k * shape.expert_size / self.flops_per_us)
