@@ -44,7 +44,9 @@ def convert(
     source: Model,
     dest: Annotated[Path, Argument(help="A new folder, or that of an unfinished run of this command.")],
     format: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: nvfp4; for gpt-oss, mxfp4.")] = None,
-    method: Annotated[Literal["rtn", "search"] | None, Option(help="Default: search.")] = None,
+    method: Annotated[Literal["rtn", "search", "gptq"] | None, Option(help="Default: search; with text, gptq.")] = None,
+    calibration: Annotated[Path | None, Option(help="Text, plain or as JSON Lines.")] = None,
+    calibration_tokens: Annotated[int, Option(min=32, max=2**20, help="How much of it to use.")] = 32768,
     dialect: Annotated[Literal["compressed-tensors", "modelopt"], Option()] = "compressed-tensors",
     ignore: Annotated[list[str] | None, Option(help="Expert layers to keep: names, globs or re:PATTERN.")] = None,
 ) -> None:
@@ -58,13 +60,54 @@ def convert(
 
     checkpoint = Checkpoint(source)
     format = format or ("mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4")
-    conversion = Conversion(checkpoint, Settings(format, method or "search", dialect, tuple(ignore or ())))
+    method = method or ("gptq" if calibration else "search")
+    settings = Settings(format, method, dialect, tuple(ignore or ()), calibration, calibration_tokens)
+    conversion = Conversion(checkpoint, settings)
     try:
         with progress_bar("Converting", conversion.total_bytes) as advance:
             summary = conversion.run(dest, advance)
     except OSError as error:
         raise InputError(f"The conversion stopped: {error}. Once that is mended, the same command resumes.") from None
     print(*summary_lines(summary, conversion.settings), sep="\n")
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    text: Annotated[Path | None, Option(help="Text to predict, plain or as JSON Lines.")] = None,
+    reference: Annotated[str | None, Option(help="Default: the same weights under bf16 activations.")] = None,
+    tokens: Annotated[int | None, Option(min=2, help="How many to predict. Default: up to 4096.")] = None,
+    activations: Annotated[list[str] | None, Option(help="Formats to compare. Default: auto.")] = None,
+    server: Annotated[str | None, Option(help="The URL of a running server, for --tasks.")] = None,
+    tasks: Annotated[list[str] | None, Option(help="lm-eval names, YAML task files or JSON Lines files.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Samples of each task.")] = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Measure how far a model is from its reference on --text, or score a --server on --tasks."""
+    from fp4_moe_plugin.evaluate.command import evaluate_tasks, evaluate_text
+
+    if text and not (server or tasks or limit):
+        evaluate_text(model, reference, text, tokens, activations or (), json, plot)
+    elif server and tasks and not (text or reference or tokens or activations):
+        evaluate_tasks(model, server, [name for entry in tasks for name in entry.split(",")], limit, json, plot)
+    else:
+        raise InputError(
+            "Give either --text FILE (with --reference, --tokens, --activations), "
+            "or --server URL and --tasks (with --limit)."
+        )
+
+
+@app.command()
+def check(model: Model) -> None:
+    """Report what a model holds, how it would run, and what is wrong with it."""
+    from fp4_moe_plugin.check import check_model
+
+    report = check_model(model)
+    print(*report.lines, *(f"Suspicious: {doubt}" for doubt in report.doubts), sep="\n")
+    if report.problems:
+        raise InputError("\n  ".join(["this model cannot be served as it is:", *report.problems]))
+    print("No fault found.")
 
 
 @app.command()

@@ -12,8 +12,8 @@ from fp4_moe_plugin.checkpoint.config import (
     Declaration,
     activation_of,
     declaration_of,
+    dtype_of,
     is_gpt_oss,
-    text_config,
     top_k_of,
     weights_inputs,
 )
@@ -73,15 +73,13 @@ def build_experts(
     scheme = declaration.scheme(layer.layout.name)
     scheme = replace(scheme, weights=collector.format or scheme.weights)
     activations, _ = choose_activations(options.activations, scheme, target_of(device))
-    text = text_config(config)
-    is_fp16 = (text.get("dtype") or text.get("torch_dtype")) == "float16"
     return Fp4Experts(
         collector.finish(static=activations.startswith("nvfp4_static")),
         activations,
         activation=activation,
         backend=options.backend,
         gemm=options.gemm,
-        usage=Usage(top_k_of(config) or 1, torch.float16 if is_fp16 else torch.bfloat16),
+        usage=Usage(top_k_of(config) or 1, dtype_of(config)),
         batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
         weights_inputs=weights_inputs(config),
     )

@@ -81,6 +81,7 @@ class Collector:
         self._faults: dict[str, str] = {}
         self._input_faults: dict[str, str] = {}
         self._unquantized = False
+        self.all_zero: list[str] = []  # block scales; noted only when checking
 
     def __len__(self) -> int:
         """How many tensors have come."""
@@ -110,7 +111,7 @@ class Collector:
         if role is Role.UNUSED or not (local or role is Role.INPUT):  # all ranks must agree on input scales
             return local
         if role is Role.CODES and self.quantizer and tensor.dtype in validate.WIDE_FLOATS:
-            if not (fault := validate.check_floats(tensor, *self.layout.sizes(projection))):
+            if not (fault := validate.check_unquantized(tensor, *self.layout.sizes(projection))):
                 self._quantize(self.quantizer, projection, expert, tensor)
                 self._seen.add((projection, role, expert))
                 return True
@@ -125,10 +126,14 @@ class Collector:
             self._scalars[projection, role, expert] = 1 / tensor.item() if inverted else tensor.item()
         elif self.device.type != "meta":
             self._store(projection, role, self.share.slots[expert], tensor)
+        elif role is Role.SCALES and not tensor.view(torch.uint8).max():
+            self.all_zero.append(label)
         return local
 
     def _quantize(self, quantizer: Quantizer, projection: str, expert: int, matrix: Tensor) -> None:
         """Gate and up wait for each other, to get the very bytes that the converter would write."""
+        if self.device.type == "meta":
+            return
         group = {projection: matrix}
         if self.layout.gated and projection != "down":
             group |= self._waiting.pop(expert, {})
@@ -180,9 +185,12 @@ class Collector:
                 needed += [Role.BIAS] * (self.layout.biased or (projection, Role.BIAS) in present)
                 for role in needed * (slot >= 0) + [Role.INPUT] * static:
                     if (projection, role, expert) not in self._seen:
-                        suffix = self._suffixes.get(role, "weight" if role is Role.CODES else role.value)
-                        problems.append(f"{self.layout.label(projection, expert, suffix)} is missing")
+                        problems.append(f"{self.label(projection, expert, role)} is missing")
         return problems
+
+    def label(self, projection: str, expert: int, role: Role) -> str:
+        suffix = self._suffixes.get(role, "weight" if role is Role.CODES else role.value)
+        return self.layout.label(projection, expert, suffix)
 
     def scalars(self, projection: str, role: Role) -> dict[int, float]:
         """The sound ones, by expert."""

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass, replace
 
+import torch
+
 from fp4_moe_kernels import SWIGLU_OAI, Activation
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint import compressed_tensors, deepseek, gpt_oss, modelopt, quark
@@ -106,6 +108,12 @@ def top_k_of(config: Json) -> int | None:
     text = text_config(config)
     keys = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
     return next((text[key] for key in keys if isinstance(text.get(key), int)), None)
+
+
+def dtype_of(config: Json) -> torch.dtype:
+    """The 16-bit type that the model runs in."""
+    text = text_config(config)
+    return torch.float16 if (text.get("dtype") or text.get("torch_dtype")) == "float16" else torch.bfloat16
 
 
 def is_gpt_oss(config: Json) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from fp4_moe_plugin.checkpoint.collector import LayerLayout
 from fp4_moe_plugin.checkpoint.config import SUFFIXES, is_gpt_oss, num_experts_of, text_config
@@ -22,7 +23,7 @@ class StoredLayer:
     stacking: Stacking
     entries: list[Entry]
 
-    @property
+    @cached_property
     def is_packed(self) -> bool:
         """Whether it holds FP4 codes, and not weights of 8 bits or more."""
         return any(is_packed(tensor.dtype) for _, tensor in _matrices(self.entries))
@@ -41,6 +42,17 @@ def find_layers(checkpoint: Checkpoint) -> list[StoredLayer]:
         )
     names = sorted(grouped, key=lambda name: (layer_key(name) or (True, 0), name))
     return [_describe(name, grouped[name], checkpoint.config) for name in names]
+
+
+def layers_without_experts(checkpoint: Checkpoint, layers: list[StoredLayer]) -> list[int]:
+    """Those that have a router like the MoE layers' but no experts, or no tensors at all."""
+    block = re.sub(r"\\\.\d+\\\.", r"\\.(\\d+)\\.", re.escape(layers[0].layout.name.removesuffix("experts")), count=1)
+    routed = {
+        int(m[1]) for name in checkpoint.tensors if (m := re.match(rf"{block}(?:gate|router)\.", name)) and m.groups()
+    }
+    present = {key[1] for name in checkpoint.tensors if (key := layer_key(name))}
+    absent = set(range(text_config(checkpoint.config).get("num_hidden_layers") or 0)) - present
+    return sorted((routed | absent) - {key[1] for layer in layers if (key := layer_key(layer.layout.name))})
 
 
 def _matrices(entries: list[Entry]) -> Iterator[Entry]:

@@ -58,3 +58,10 @@ def check_floats(values: Tensor, *shape: int) -> str | None:
     if not all(math.isfinite(bound) for bound in torch.aminmax(values)):
         return "holds NaN or infinity"
     return None
+
+
+def check_unquantized(weights: Tensor, outputs: int, inputs: int) -> str | None:
+    """Of a matrix that is to become NVFP4."""
+    if inputs % FORMATS["nvfp4"].block:
+        return f"has rows of {inputs}, which is not a multiple of nvfp4's block of {FORMATS['nvfp4'].block}"
+    return check_floats(weights, outputs, inputs)

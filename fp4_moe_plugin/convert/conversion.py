@@ -3,29 +3,28 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels.target import default_device
 from fp4_moe_plugin.checkpoint.config import is_gpt_oss
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialect import Json
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers, layers_without_experts
 from fp4_moe_plugin.convert import output, passthrough
 from fp4_moe_plugin.convert.destination import Destination, open_destination
-from fp4_moe_plugin.convert.output import ConvertedExpert
+from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
 from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_expert
 from fp4_moe_plugin.convert.settings import Settings, choose_layers
 from fp4_moe_plugin.errors import CheckpointError, InputError
+from fp4_moe_plugin.text import read_text
 
 _ERROR_SAMPLE = 32  # the reported error is measured on every 32nd row
-
-# Each expert in turn: its original matrices, and what they became.
-Rounded = Iterable[tuple[dict[str, Tensor], ConvertedExpert]]
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,10 @@ class Conversion:
                 raise InputError("vLLM cannot mix MXFP4 and 16-bit layers in gpt-oss. Leave out --ignore.")
             settings = replace(settings, dialect="gpt-oss")
         self.settings, self.format = settings, WEIGHT_FORMATS[settings.format]
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = default_device()
         layers = find_layers(source)
+        if lost := layers_without_experts(source, layers):
+            raise CheckpointError(f"Layer {lost[0]} of the source has no expert tensors. Download the model again.")
         everything_else = list(other_tensors(source, {layer.layout.name for layer in layers}))
         self.layers = {layer.layout.name: layer for layer in choose_layers(layers, settings.ignore, everything_else)}
         for layer in self.layers.values():
@@ -61,6 +62,12 @@ class Conversion:
             f"model-{index:05}-of-{len(outlines):05}.safetensors": outline for index, outline in enumerate(outlines, 1)
         }
         self.shard_of_layer = dict(zip(self.layers, list(self.shards)[-len(self.layers) :], strict=True))
+        self.windows = None
+        if settings.calibration is not None:
+            text = read_text(settings.calibration)
+            from fp4_moe_plugin.hf_model import Tokens  # Transformers takes seconds to import
+
+            self.windows = Tokens(source).spread(text, settings.calibration, settings.calibration_tokens)
         self.total_bytes = sum(tensor.nbytes for tensor in source.tensors.values())
 
     def _check(self, layer: StoredLayer) -> None:
@@ -87,9 +94,37 @@ class Conversion:
                     advance(self._bytes_of(name))
                 else:
                     pending.append(name)
-            for name in pending:
-                self._write_layer(destination, name, self.round_without_data(name), advance)
+            if pending and self.windows is not None:
+                self._convert_with_text(destination, pending, self.windows, advance)
+            else:
+                for name in pending:
+                    self._write_layer(destination, name, self.round_without_data(name), advance)
             return self._finish(destination)
+
+    def _convert_with_text(
+        self, destination: Destination, pending: list[str], windows: Tensor, advance: Callable[[int], None]
+    ) -> None:
+        from fp4_moe_plugin.convert import calibration
+
+        seen: list[tuple[float, float]] = []
+
+        def write(name: str, rounded: Rounded, largest: tuple[float, float]) -> None:
+            pending.remove(name)
+            rounded = calibration.with_input_scales(rounded, largest) if self.settings.has_input_scales else rounded
+            self._write_layer(destination, name, rounded, advance)
+
+        def visit(inputs: calibration.LayerInputs) -> None:
+            seen.append(inputs.largest)
+            if (name := inputs.experts.layout.name) in pending:
+                uses_gptq = self.settings.method == "gptq"
+                rounded = (
+                    calibration.round_with_gptq(inputs, self.format) if uses_gptq else self.round_without_data(name)
+                )
+                write(name, rounded, inputs.largest)
+
+        calibration.calibrate(self.source, windows, self.device, visit)
+        for name in list(pending):  # draft layers, which Transformers does not run
+            write(name, self.round_without_data(name), (max(s[0] for s in seen), max(s[1] for s in seen)))
 
     def round_without_data(self, layer: str) -> Iterator[tuple[dict[str, Tensor], ConvertedExpert]]:
         for expert in range(self.experts[layer].layout.num_experts):
@@ -146,7 +181,7 @@ class Conversion:
         """Sizes and times stand in for the weights, which would take as long to hash as to convert."""
         paths = sorted({tensor.path for tensor in self.source.tensors.values()})
         files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        settings, text = self.settings, self.settings.calibration
+        settings = self.settings
         return {
             "format_version": 1,
             "source": hashlib.sha256(json.dumps([self.source.config, files], sort_keys=True).encode()).hexdigest(),
@@ -154,5 +189,5 @@ class Conversion:
             "method": settings.method,
             "dialect": settings.dialect,
             "ignore": sorted(settings.ignore),
-            "calibration": text and [hashlib.sha256(text.read_bytes()).hexdigest(), settings.calibration_tokens],
+            "calibration": None if self.windows is None else hashlib.sha256(self.windows.numpy().data).hexdigest(),
         }

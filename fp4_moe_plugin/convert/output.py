@@ -24,6 +24,10 @@ class ConvertedExpert:
     input_scales: dict[str, Tensor] = field(default_factory=dict)
 
 
+# Each expert in turn: its original matrices, and what they became.
+Rounded = Iterable[tuple[dict[str, Tensor], ConvertedExpert]]
+
+
 def expert_tensors(
     dialect: str, layout: LayerLayout, expert: int, converted: ConvertedExpert
 ) -> Iterator[tuple[str, Tensor]]:

@@ -88,7 +88,7 @@ def _error_table(format: Format, device: torch.device) -> Tensor:
     ratios = format.decode_scales(candidate_scales(nearest, format)) / format.decode_scales(nearest)[:, None]
     ratios = ratios.nan_to_num(1.0, 1e9).clamp(min=1e-9)[:, None, :]
     values = ((torch.arange(_LEVELS, dtype=torch.float32, device=device) + 0.5) / _LEVELS_PER_UNIT)[:, None]
-    errors = (E2M1.decode(E2M1.encode(values / ratios)) * ratios - values).square().flatten(0, 1)
+    errors = (E2M1.round(values / ratios) * ratios - values).square().flatten(0, 1)
     return torch.nn.functional.pad(errors, (0, 16 - errors.shape[1]), value=1e9)
 
 

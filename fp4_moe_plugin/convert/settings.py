@@ -1,11 +1,10 @@
 """What a conversion was asked to do."""
 
-import fnmatch
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.checkpoint.patterns import matches
 from fp4_moe_plugin.errors import InputError
 
 
@@ -17,27 +16,20 @@ class Settings:
     ignore: tuple[str, ...] = ()
     calibration: Path | None = None
     calibration_tokens: int = 0
-    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         if self.dialect == "modelopt" and self.format != "nvfp4":
             raise InputError("The modelopt dialect holds NVFP4 only. Use --format nvfp4, or leave out --dialect.")
         if self.method == "gptq" and self.calibration is None:
             raise InputError("--method gptq needs text. Give --calibration FILE, or use --method search.")
+        if self.calibration is not None and self.method != "gptq" and self.format != "nvfp4":
+            raise InputError(
+                f"{self.method} to mxfp4 has no use for text. Leave out --calibration, or use --method gptq."
+            )
 
     @property
     def has_input_scales(self) -> bool:
         return self.calibration is not None and self.format == "nvfp4"
-
-
-def matches(pattern: str, module: str) -> bool:
-    """A `re:` pattern matches from the start. A name or a glob matches whole dotted parts, anywhere."""
-    if not pattern.startswith("re:"):
-        return fnmatch.fnmatchcase(f".{module}.", f"*.{pattern}.*")
-    try:
-        return re.match(pattern[3:], module) is not None
-    except re.error as error:
-        raise InputError(f"--ignore {pattern!r} is not a valid regular expression: {error}.") from None
 
 
 def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: list[str]) -> list[StoredLayer]:

@@ -12,6 +12,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from fp4_moe_kernels import Exchange, ExpertWeights, Fp4Experts, Usage
+from fp4_moe_kernels.experts import check_sizes
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector, Share
@@ -43,6 +44,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         config = get_current_vllm_config()
         self.options = Options.from_additional_config(config.additional_config)
         _refuse_conflicts(config, moe)
+        check_sizes(moe.num_local_experts, moe.hidden_dim, moe.intermediate_size_per_partition, moe.experts_per_token)
         self.declaration, self.activation = declaration, internals.activation_of(moe)
         self.is_dummy = config.load_config.load_format == "dummy"
         self.uses_exchange = expert_parallel.uses_exchange(moe, self.options, all2all_backend)

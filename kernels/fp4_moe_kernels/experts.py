@@ -52,7 +52,8 @@ class Fp4Experts(nn.Module):
     ) -> None:
         super().__init__()
         format, target = get_format(activations), target_of(weights.device)
-        _check_layer(weights, activation, gemm)
+        usage = usage or Usage()
+        _check_layer(weights, activation, gemm, usage.top_k)
         self.weight_format, self.activations, self.activation_format = weights.format, activations, format
         self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
         self.device, self.weights_inputs = weights.device, weights_inputs
@@ -61,7 +62,7 @@ class Fp4Experts(nn.Module):
             best = best_gemm(target, FORMATS[weights.format], format, gemm)
             shape = LayerShape(best, self.hidden, self.intermediate, self.num_experts, activation, batch_invariant)
             with launching_on(self.device):
-                self.layer = TritonLayer(weights, _checked(shape, usage or Usage(), weights))
+                self.layer = TritonLayer(weights, _checked(shape, usage, weights))
         else:
             self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
 
@@ -110,8 +111,7 @@ class Fp4Experts(nn.Module):
                 f"Expected x [tokens, {self.hidden}], and topk_weights and topk_ids [tokens, top_k]; "
                 f"got {list(x.shape)}, {list(topk_weights.shape)} and {list(shape)}."
             )
-        if shape[1] > MAX_TOP_K:
-            raise ValueError(f"A token may choose up to {MAX_TOP_K} experts, not {shape[1]}.")
+        check_sizes(self.num_experts, self.hidden, self.intermediate, shape[1])
         if topk_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}.")
         if x.dtype not in (torch.bfloat16, torch.float16) and (x.dtype, self.kernel) != (torch.float32, "torch"):
@@ -155,7 +155,7 @@ def _checked(shape: LayerShape, usage: Usage, weights: ExpertWeights) -> LayerSh
     return _checked(replace(shape, gemm=PortableGemm(gemm.target, gemm.weights, gemm.activations)), usage, weights)
 
 
-def _check_layer(weights: ExpertWeights, activation: Activation, gemm: str) -> None:
+def _check_layer(weights: ExpertWeights, activation: Activation, gemm: str, top_k: int) -> None:
     if gemm not in GEMMS:
         raise ValueError(f"Unknown gemm {gemm!r}. Use one of: {', '.join(GEMMS)}.")
     if activation.gated != (weights.gate is not None):
@@ -163,13 +163,18 @@ def _check_layer(weights: ExpertWeights, activation: Activation, gemm: str) -> N
             f"The experts have {'no' if activation.gated else 'a'} gate projection, "
             f"so they need an activation with gated={not activation.gated}."
         )
-    if not 0 < weights.num_experts <= MAX_EXPERTS:
+    check_sizes(weights.num_experts, weights.hidden, weights.intermediate, top_k)
+
+
+def check_sizes(num_experts: int, hidden: int, intermediate: int, top_k: int) -> None:
+    if not 0 < num_experts <= MAX_EXPERTS:
         raise ValueError(
-            f"A rank may hold 1 to {MAX_EXPERTS} experts of a layer, not {weights.num_experts}. "
+            f"A rank may hold 1 to {MAX_EXPERTS} experts of a layer, not {num_experts}. "
             "Spread them with expert parallelism."
         )
-    if not (0 < weights.hidden <= MAX_WIDTH and 0 < weights.intermediate <= MAX_WIDTH):
+    if not (0 < hidden <= MAX_WIDTH and 0 < intermediate <= MAX_WIDTH):
         raise ValueError(
-            f"The hidden and intermediate sizes may be up to {MAX_WIDTH}, "
-            f"not {weights.hidden} and {weights.intermediate}."
+            f"The hidden and intermediate sizes may be up to {MAX_WIDTH}, not {hidden} and {intermediate}."
         )
+    if top_k > MAX_TOP_K:
+        raise ValueError(f"A token may choose up to {MAX_TOP_K} experts, not {top_k}.")

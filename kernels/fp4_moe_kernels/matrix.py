@@ -17,7 +17,7 @@ _CHUNK_BYTES = 2**25  # of codes encoded at once, which bounds the temporaries
 class Matrix(nn.Module):
     """Contiguous parameters with experts first, so that a load balancer can move experts in place.
 
-    codes, scales: uint8, laid out by the encoder. row_scales: FP32 [experts, N], each row's unit times
+    codes, scales: laid out by the encoder. row_scales: FP32 [experts, N], each row's unit times
     its projection's global scale. bias: [experts, N], or None. input_scale: the static G of the GEMM's
     input, or None; it belongs to no one expert, so it is a buffer.
     """

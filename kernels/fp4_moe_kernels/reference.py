@@ -4,6 +4,8 @@ Both GEMMs quantize their input rows, multiply in FP32, and add their bias. The 
 rounded to the model's type. A token's expert outputs are summed in FP32, in slot order.
 """
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -46,20 +48,21 @@ class ReferenceLayer(nn.Module):
         self.second = Matrix([down], weights.hidden, weights.intermediate, self._encode, scales[1])
 
     def _encode(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Blocks run along the last axis, so that every step of decoding is a long vector operation."""
+        """Outputs run along the last axis, so that every step of decoding is a long vector operation."""
         codes, scales, units = self.window.fit(codes, scales, self.format)
-        words = codes.view(torch.int16).unflatten(2, (-1, self.format.block // 4))
-        return words.permute(0, 3, 1, 2).contiguous().view(torch.uint8), scales, units
+        return codes.view(torch.int16).mT, scales.mT, units
 
-    def _decode(self, matrix: Matrix, expert: int) -> Tensor:
-        """FP32 [block, N, blocks]: element j of every block, times the block's scale."""
-        words = matrix.codes[expert].view(torch.int16)
-        shifts = torch.tensor([12, 8, 4, 0], dtype=torch.int16, device=words.device)[:, None, None]
+    def _decode(self, matrix: Matrix, expert: int, bits: Tensor, values: Tensor) -> Tensor:
+        """FP32 [K, N], less the row scales. `bits` and `values` are scratch memory of that shape."""
+        n = values.shape[1]
         # A nibble `s e e m` becomes the FP16 `s 0 0 0 e e m 0...`, which is its value times 2^-14.
-        bits = (words[:, None] << shifts).bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000)
-        scales = self.window.decode(matrix.scales[expert]).mul_(2.0**14)
-        values = bits.view(torch.float16).float().flatten(0, 1).mul_(scales)
-        return values.to(torch.float8_e4m3fn).float() if self.window.rounding else values
+        torch.mul(matrix.codes[expert][:, None], _nibble_shifts(bits.device), out=bits.view(-1, 4, n))
+        values.copy_(bits.bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000).view(torch.float16))
+        values.view(-1, self.format.block, n).mul_(self.window.decode(matrix.scales[expert], 14)[:, None])
+        if self.window.rounding is None:
+            return values
+        # FP32 numbers near v * 2^20 lie as far apart as E4M3 numbers near v, so this addition rounds v.
+        return torch.add(values, values, alpha=2**20).sub_(values, alpha=2**20)
 
     def _quantized(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self.activations.element is None:
@@ -70,11 +73,13 @@ class ReferenceLayer(nn.Module):
         """Each row of FP32 x against its expert, [pairs, N]. A pair without an expert gives zeros."""
         order = experts.argsort(stable=True)
         chosen, counts = experts[order].unique_consecutive(return_counts=True)
-        x = x.unflatten(1, (-1, self.format.block)).permute(2, 0, 1).to(self.sum_type)
-        y = torch.zeros(len(experts), matrix.row_scales.shape[1], dtype=torch.float32, device=x.device)
-        for expert, pairs in zip(chosen.tolist(), order.split(counts.tolist()), strict=True):
+        x, sizes = x[order].to(self.sum_type), counts.tolist()
+        y = x.new_zeros(len(x), matrix.row_scales.shape[1])
+        scratch = [y.new_empty(x.shape[1], y.shape[1], dtype=dtype) for dtype in (torch.int16, torch.float32)]
+        for expert, rows, out in zip(chosen.tolist(), x.split(sizes), y.split(sizes), strict=True):
             if expert >= 0:
-                y[pairs] = _product(x[:, pairs], self._decode(matrix, expert).to(self.sum_type)).float()
+                torch.mm(rows, self._decode(matrix, expert, *scratch).to(self.sum_type), out=out)
+        y = y[order.argsort()].float()
         y *= matrix.row_scales[experts]
         if matrix.bias is not None:
             y += matrix.bias[experts] * (experts >= 0)[:, None]
@@ -107,6 +112,7 @@ class ReferenceLayer(nn.Module):
         return torch.cat([self.output(self.hidden(t, e), w, e).to(x.dtype) for t, w, e in chunks])
 
 
-def _product(x: Tensor, weights: Tensor) -> Tensor:
-    """[block, rows, blocks] by [block, N, blocks]."""
-    return torch.addbmm(x.new_zeros(()), x, weights.mT, beta=0)
+@functools.cache
+def _nibble_shifts(device: torch.device) -> Tensor:
+    """Multipliers that bring each of a word's four nibbles to its top."""
+    return torch.tensor([[1 << 12], [1 << 8], [1 << 4], [1]], dtype=torch.int16, device=device)

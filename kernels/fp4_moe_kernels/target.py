@@ -55,3 +55,7 @@ def uses_triton(backend: str, target: Target) -> bool:
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -80,7 +80,7 @@ def test_only_routed_experts_are_decoded(monkeypatch):
     weights = make_weights(experts=8)
     experts, decoded = Fp4Experts(weights), []
     decode = experts.layer._decode
-    monkeypatch.setattr(experts.layer, "_decode", lambda matrix, e: decoded.append(e) or decode(matrix, e))
+    monkeypatch.setattr(experts.layer, "_decode", lambda m, e, *rest: decoded.append(e) or decode(m, e, *rest))
     experts(*make_batch(weights, 2)[:2], torch.tensor([[5, 2], [-1, 5]]))
     assert decoded == [2, 5, 2, 5]
 

@@ -104,3 +104,25 @@ def exchange_choice(folder, backend):
         return uses_exchange(SimpleNamespace(use_ep=True, dp_size=2, pcp_size=1), Options(), named)
     except ValueError as error:
         return str(error)
+
+
+def stock_outline(folder):
+    """The sums of each layer's packed bytes, once vLLM without the flag has loaded them.
+
+    Its FP4 kernels refuse a CPU, so none is chosen and loading stops short of preparing the weights.
+    """
+    config = configure(folder, quantization=None)
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    loader = get_model_loader(config.load_config)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), skip_checkpoint_backend_selection():
+        model = loader.create_model(vllm_config=config, model_config=config.model_config, prefix="")
+        loader.load_weights(model, config.model_config)
+
+    def total(layer, stem):
+        return int(getattr(layer, f"{stem}_weight_packed", getattr(layer, f"{stem}_weight", None)).sum())
+
+    return [(total(layer, "w13"), total(layer, "w2")) for layer in expert_layers(model)]

@@ -39,6 +39,13 @@ class Minifloat:
         code = steps.add_(binade.sub_(least).bitwise_right_shift_(shift)).to(torch.uint8)
         return code.add_(x.signbit().view(torch.uint8), alpha=1 << (self.bits - 1))
 
+    def round(self, x: Tensor) -> Tensor:
+        """`decode(encode(x))` in fewer passes. The sign of a zero may be lost."""
+        x = x.clamp(-self.largest, self.largest)
+        binade = (x.view(torch.int32) & FP32_EXPONENT_BITS).view(torch.float32).clamp_(min=2.0**self.min_exponent)
+        spaced_like_codes = 1.5 * 2.0 ** (23 - self.mantissa_bits)
+        return x.add_(binade, alpha=spaced_like_codes).sub_(binade, alpha=spaced_like_codes)
+
     def decode(self, codes: Tensor) -> Tensor:
         return look_up(_values(self, codes.device), codes)
 

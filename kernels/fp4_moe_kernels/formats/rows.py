@@ -133,7 +133,7 @@ def element_multipliers(scales: Tensor, format: Format, global_scale: Tensor | N
 def _rounding_error(blocks: Tensor, scales: Tensor, format: Format, global_scale: Tensor) -> Tensor:
     """Each block's squared error. It is summed in integers, so the order of the sum cannot change a choice."""
     size = (blocks.abs() * element_multipliers(scales, format, global_scale)[..., None]).clamp_(max=16)
-    steps = ((size - E2M1.decode(E2M1.encode(size))) * 256).int()
+    steps = ((size - E2M1.round(size)) * 256).int()
     return (steps * steps).sum(2).float() * E4M3.decode(scales).square()
 
 

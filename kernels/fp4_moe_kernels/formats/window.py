@@ -29,8 +29,9 @@ class ScaleWindow:
     def least_bits(self) -> int:
         return _bits(self.least)
 
-    def decode(self, scales: Tensor) -> Tensor:
-        return scales.int().bitwise_left_shift_(20).add_(self.least_bits).view(torch.float32)
+    def decode(self, scales: Tensor, boost: int = 0) -> Tensor:
+        """Times 2^boost."""
+        return scales.int().bitwise_left_shift_(20).add_(self.least_bits + (boost << 23)).view(torch.float32)
 
     def fit(self, codes: Tensor, scales: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
         """Packed codes [..., K / 2] and a checkpoint's scale bytes to (codes, scale bytes, row units).

@@ -1,0 +1,145 @@
+"""`fp4-moe check`: the loader's own checks on every layer, without reading the packed weights."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from rich.filesize import decimal
+
+from fp4_moe_kernels import Activation
+from fp4_moe_kernels.experts import best_gemm, check_sizes
+from fp4_moe_kernels.formats.spec import FORMATS, get_format
+from fp4_moe_kernels.schedule import LayerShape
+from fp4_moe_kernels.target import Target
+from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout
+from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration, declaration_of, text_config, top_k_of
+from fp4_moe_plugin.checkpoint.dialect import Meaning, Role, Scheme, layer_key
+from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers, layers_without_experts
+from fp4_moe_plugin.checkpoint.patterns import leaves_unquantized
+from fp4_moe_plugin.display import table_lines
+from fp4_moe_plugin.load import collector_for
+from fp4_moe_plugin.options import choose_activations
+
+_TARGETS = {
+    "Blackwell": Target(True, 100),
+    "Hopper": Target(True, 90),
+    "other GPUs": Target(True, 80),
+    "CPU": Target(False),
+}
+_META = torch.device("meta")
+_FAR = 1000  # times the layer's median, for a global scale
+
+
+@dataclass
+class Report:
+    """`problems` would make serving wrong or stop it. `doubts` would not, but hint at a bad export."""
+
+    lines: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+def check_model(model: str) -> Report:
+    checkpoint = Checkpoint(model)
+    layers, report = find_layers(checkpoint), Report()
+    declaration = declaration_of(checkpoint.config, checkpoint.quantization)
+    report.problems += [f"layer {index} has no expert tensors" for index in layers_without_experts(checkpoint, layers)]
+    kinds: dict[tuple[Scheme, LayerLayout, bool], list[StoredLayer]] = defaultdict(list)
+    for layer in layers:
+        name = layer.layout.name
+        if declaration.dialect and not layer.is_packed:
+            report.lines.append(f"{name} is not FP4, so vLLM's own kernels serve it.")
+            if not leaves_unquantized(checkpoint.quantization or {}, layer.layout):
+                is_draft = _is_draft(name, checkpoint)
+                (report.doubts if is_draft else report.problems).append(
+                    f"{name} is unquantized, but the config does not say so"
+                    + ", and speculative decoding would stop on it" * is_draft
+                    + ". Add it to `ignore` or `exclude_modules`"
+                )
+            continue
+        collector = _collect(checkpoint, declaration, layer)
+        scheme = declaration.scheme(name)
+        problems = collector.problems(static=scheme.activations.startswith("nvfp4_static"))
+        try:
+            check_sizes(1, layer.layout.hidden, layer.layout.intermediate, top_k_of(checkpoint.config) or 1)
+        except ValueError as error:
+            problems.append(f"{name}: {error}")
+        report.problems += problems
+        report.doubts += _doubts(collector, scheme, problems)
+        biased = any(each.suffix == "bias" for each, _ in layer.entries)
+        kinds[
+            replace(scheme, weights=collector.format or scheme.weights), replace(layer.layout, name=""), biased
+        ].append(layer)
+
+    dialect = declaration.dialect.name if declaration.dialect else "unquantized; the experts become NVFP4 as they load"
+    report.lines.insert(
+        0, f"Model: {checkpoint.config.get('model_type')}, {len(layers)} MoE layers. Dialect: {dialect}."
+    )
+    counted = sum(tensor.nbytes for group in kinds.values() for layer in group for _, tensor in layer.entries)
+    rest, on_device = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) - counted, 0
+    for (scheme, layout, biased), group in kinds.items():
+        report.lines += _describe(scheme, layout, biased, len(group), top_k_of(checkpoint.config))
+        on_device += len(group) * _device_bytes(scheme, layout)
+    report.lines.append(
+        f"Memory for weights: {decimal(on_device + rest)} ({decimal(on_device)} of experts and {decimal(rest)} of "
+        "the rest), before the KV cache and scratch."
+    )
+    return report
+
+
+def _is_draft(layer: str, checkpoint: Checkpoint) -> bool:
+    is_named_so, index = layer_key(layer) or (False, 0)
+    return is_named_so or index >= text_config(checkpoint.config).get("num_hidden_layers", index + 1)
+
+
+def _collect(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:
+    collector = collector_for(checkpoint, declaration, layer, _META)
+    for name, tensor in layer.entries:
+        is_packed = layer.is_packed and SUFFIXES.get(name.suffix) == Meaning(Role.CODES)  # any byte is valid there
+        collector.add_stored(tensor.name, name, tensor.outline() if is_packed else tensor.read(), layer.stacking)
+    return collector
+
+
+def _doubts(collector: Collector, scheme: Scheme, problems: list[str]) -> Iterator[str]:
+    layout = collector.layout
+    if collector.format not in (None, scheme.weights):
+        yield f"{layout.name} is declared as {scheme.weights} but holds {collector.format}, and is served as that"
+    yield from (f"{label} is zero throughout" for label in collector.all_zero)
+    for projection in layout.projections:
+        scales = collector.scalars(projection, Role.GLOBAL)
+        middle = statistics.median(scales.values()) if scales else 1.0
+        for expert, scale in scales.items():
+            if not 1 / _FAR < scale / middle < _FAR:
+                label = collector.label(projection, expert, Role.GLOBAL)
+                yield f"{label} makes the weights {scale / middle:.3g} times those of the layer's median expert"
+    if any(collector.scalars(projection, Role.INPUT) for projection in layout.projections):
+        known = set(problems)
+        yield from (f"{fault}; only nvfp4_static needs it" for fault in collector.problems(True) if fault not in known)
+
+
+def _describe(scheme: Scheme, layout: LayerLayout, biased: bool, count: int, top_k: int | None) -> Iterator[str]:
+    traits = [f"hidden {layout.hidden}", f"intermediate {layout.intermediate}", *[f"top-{top_k}"] * bool(top_k)]
+    traits += ["gated" if layout.gated else "no gate", *["with biases"] * biased]
+    yield f"{count} layers of {layout.num_experts} experts: {', '.join(traits)}."
+    yield f"  Weights: {scheme.weights}. Declared activations: {scheme.activations}."
+    rows = [["  auto chooses, on", "activations", "kernel"]]
+    for name, target in _TARGETS.items():
+        activations, _ = choose_activations("auto", scheme, target)
+        kernel = best_gemm(target, FORMATS[scheme.weights], get_format(activations)).name if target.is_gpu else "torch"
+        rows.append([f"  {name}", activations, kernel])
+    yield from table_lines(rows)
+
+
+def _device_bytes(scheme: Scheme, layout: LayerLayout) -> int:
+    """On a GPU, with its padding and row scales."""
+    weights = FORMATS[scheme.weights]
+    gemm = best_gemm(_TARGETS["Hopper"], weights, FORMATS["fp8"])
+    shape = LayerShape(gemm, layout.hidden, layout.intermediate, layout.num_experts, Activation(gated=layout.gated))
+    sizes = (
+        ((1 + layout.gated) * shape.activated_width, shape.padded_hidden),
+        (shape.padded_hidden, shape.padded_intermediate),
+    )
+    return layout.num_experts * sum(n * (k // 2 + k // weights.block + 4) for n, k in sizes)

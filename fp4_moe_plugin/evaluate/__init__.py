@@ -1,0 +1,1 @@
+"""`fp4-moe eval`: how far a quantized model is from its reference."""

@@ -1,0 +1,117 @@
+"""A checkpoint as a Transformers model whose experts the caller supplies. No code of the checkpoint's is run."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fp4_moe_patches.transformers_experts import ExpertsSlot, slots_for_experts
+from fp4_moe_plugin.checkpoint.config import dtype_of, text_config
+from fp4_moe_plugin.checkpoint.dense import decode_stored, fp8_block, other_tensors
+from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.errors import CheckpointError, InputError
+
+WINDOW = 512
+FEWEST_TOKENS = 32
+_CHARACTERS_PER_TOKEN = 16  # more than any real text takes on average
+
+
+def load_whole(checkpoint: Checkpoint) -> Any:
+    """An unquantized model, as Transformers itself runs it."""
+    return _from_pretrained(checkpoint, checkpoint.folder, use_safetensors=True)
+
+
+def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[ExpertsSlot, StoredLayer]]]:
+    """The model, and each slot that awaits its experts. Plain tensors stay mapped from their files."""
+    layers = {layer.layout.name: layer for layer in find_layers(checkpoint)}
+    mapped: dict[Path, dict[str, Tensor]] = {}
+    state = {}
+    for name, parts in other_tensors(checkpoint, set(layers)).items():
+        if "" not in parts:
+            state[name] = decode_stored(name, parts, fp8_block(checkpoint)).to(dtype_of(checkpoint.config))
+        else:
+            path = parts[""].path
+            mapped[path] = mapped.get(path) or load_file(path)
+            state[name] = mapped[path][name]
+    with slots_for_experts():
+        model = _from_pretrained(checkpoint, None, state_dict=state)
+    by_key = {layer_key(name): layer for name, layer in layers.items()}
+    slots = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsSlot)}
+    if lacking := [name for name in slots if layer_key(name) not in by_key]:
+        raise CheckpointError(f"The checkpoint has no tensors for {lacking[0]}. Download or convert the model again.")
+    return model, [(slot, by_key[layer_key(name)]) for name, slot in slots.items()]
+
+
+def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
+    kind = checkpoint.config.get("model_type")
+    settings = copy.deepcopy(checkpoint.config)
+    for section in (settings, settings.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "auto_map"):
+            section.pop(key, None)
+    model_class = getattr(transformers, (settings.get("architectures") or ["?"])[0], None)
+    if kind not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"Transformers {transformers.__version__} has no {kind} model, and a checkpoint's own code is never run. "
+            "Convert without --calibration, and evaluate with --server."
+        )
+    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    model_class = model_class or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    transformers.logging.disable_progress_bar()
+    model, report = model_class.from_pretrained(
+        source, config=config, dtype=dtype_of(checkpoint.config), output_loading_info=True, **options
+    )
+    if report["missing_keys"]:
+        raise CheckpointError(
+            f"Transformers found no {min(report['missing_keys'])} in {checkpoint.folder}, and would leave it random. "
+            "Download or convert the model again."
+        )
+    return model.eval().requires_grad_(False)
+
+
+class Tokens:
+    """Text as the model's tokens. Names of special tokens in it stay text."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        if not any(checkpoint.folder.glob("*token*")):
+            raise CheckpointError(f"{checkpoint.folder} has no tokenizer. Copy the model's tokenizer files there.")
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise CheckpointError(f"The tokenizer in {checkpoint.folder} cannot be loaded: {reason}") from None
+        begin = self._tokenizer.bos_token_id
+        self.prefix = [begin] if begin is not None and self._tokenizer("a").input_ids[0] == begin else []
+        self.window = min(WINDOW, text_config(checkpoint.config).get("max_position_embeddings") or WINDOW) - len(
+            self.prefix
+        )
+
+    def first(self, text: str, path: Path, most: int, least: int) -> Tensor:
+        ids = self._encode(text[: most * _CHARACTERS_PER_TOKEN])
+        ids = ids if len(ids) > most or len(text) <= most * _CHARACTERS_PER_TOKEN else self._encode(text)
+        if len(ids) < least:
+            raise InputError(f"{path} is too short: it has {len(ids)} tokens, and {least} are needed. Give more text.")
+        return torch.tensor(ids[:most])
+
+    def spread(self, text: str, path: Path, most: int) -> Tensor:
+        """[windows, tokens], drawn evenly from the whole text and ready for the model."""
+        window = min(self.window, most)
+        count, piece = most // window, window * _CHARACTERS_PER_TOKEN
+        if len(text) > count * piece:
+            text = "\n".join(text[start : start + piece] for start in range(0, len(text), len(text) // count))
+        ids = self.first(text, path, 4 * len(text) + 1, FEWEST_TOKENS)
+        window = min(window, len(ids))
+        windows = ids[: len(ids) // window * window].view(-1, window)
+        return self.with_prefix(windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).long()])
+
+    def with_prefix(self, windows: Tensor) -> Tensor:
+        """Each window begins as the tokenizer would begin a text."""
+        return torch.cat([windows.new_tensor(self.prefix).expand(len(windows), -1), windows], dim=1)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids

@@ -1,0 +1,92 @@
+"""Each family from its published layout, through the converter, into `load_experts` and vLLM's own model code."""
+
+import functools
+
+import pytest
+import torch
+
+from fp4_moe_plugin import load_experts
+from fp4_moe_plugin.check import check_model
+from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.convert.conversion import Conversion
+from fp4_moe_plugin.convert.settings import Settings
+from fp4_moe_plugin.hf_model import load_without_experts
+from support import oracle
+from support.engine import run_layers, stock_outline
+from support.families import FAMILIES, E, experts_of, make_family
+
+pytestmark = pytest.mark.xdist_group("engine")
+EVERY_FAMILY = pytest.mark.parametrize("family", list(FAMILIES))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """(Transformers' model, its folder), or with a dialect the folder of its conversion."""
+
+    @functools.cache
+    def make(family, dialect=None, format="nvfp4"):
+        folder = tmp_path_factory.mktemp(family)
+        if dialect is None:
+            return make_family(folder, family), folder
+        Conversion(Checkpoint(make(family)[1]), Settings(format, "search", dialect)).run(folder, lambda _: None)
+        return folder
+
+    return make
+
+
+def batch_for(experts):
+    generator, top_k = torch.Generator().manual_seed(0), 1 if experts.weights_inputs else 2
+    weights, ids = torch.rand(16, E, generator=generator).topk(top_k)
+    return torch.randn(16, experts.hidden, generator=generator).bfloat16(), weights, ids.int()
+
+
+@EVERY_FAMILY
+def test_converted_experts_follow_transformers_own(models, family):
+    converted = models(family, "compressed-tensors")
+    for index, original in experts_of(make_family(converted.with_name(f"{converted.name}-copy"), family)).items():
+        experts = load_experts(converted, index, "bf16")
+        batch = batch_for(experts)
+        # Four-bit weights alone cost about 15%. A swapped projection or a wrong activation costs 40% or more.
+        assert oracle.row_errors(experts(*batch), original(*batch)).mean() < 0.19
+        assert torch.equal(load_experts(models(family)[1], index, "bf16")(*batch), experts(*batch))
+    assert not check_model(str(converted)).problems
+
+
+@EVERY_FAMILY
+def test_the_patched_model_is_transformers_own(models, family):
+    from fp4_moe_plugin.evaluate.divergence import Model
+
+    original, folder = models(family)
+    patched = Model(Checkpoint(folder))
+    patched.use("bf16", quantize=False)
+    ids = torch.randint(3, 256, (1, 24), generator=torch.Generator().manual_seed(0))
+    errors = oracle.row_errors(patched.logits(ids, lambda *_: None)[0], original(ids, use_cache=False).logits[0])
+    assert errors.median() < 0.03
+    assert not any(".experts." in name for name, _ in load_without_experts(Checkpoint(folder))[0].named_parameters())
+
+
+@EVERY_FAMILY
+@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt", None], ids=lambda name: name or "unquantized")
+def test_vllms_model_code_gives_the_reference_output(engine, models, family, dialect):
+    folder = models(family, dialect) if dialect else models(family)[1]
+    layers = [load_experts(folder, index) for index in experts_of(models(family)[0])]
+    batch = batch_for(layers[0])
+    for got, experts in zip(engine(run_layers, folder, batch), layers, strict=True):
+        assert torch.equal(got, experts(*batch))
+
+
+@EVERY_FAMILY
+@pytest.mark.parametrize(
+    ("dialect", "format"), [("compressed-tensors", "nvfp4"), ("modelopt", "nvfp4"), ("compressed-tensors", "mxfp4")]
+)
+def test_stock_vllm_loads_what_the_converter_writes(engine, models, family, dialect, format):
+    folder = models(family, dialect, format)
+    if (family, format) == ("gpt_oss", "nvfp4"):  # its NVFP4 methods have no biases: it must not start
+        with pytest.raises(KeyError):
+            engine(stock_outline, folder)
+        return
+    for index, (w13, w2) in zip(experts_of(models(family)[0]), engine(stock_outline, folder), strict=True):
+        tensors = Checkpoint(folder).tensors
+        stored = sum(int(t.read().sum()) for name, t in tensors.items() if f".{index}." in name.partition("experts")[0]
+                     and ".experts." in name and t.dtype == torch.uint8 and "scale" not in name)  # fmt: skip
+        assert w13 + w2 == stored
