@@ -1,6 +1,5 @@
 """A checkpoint as a Transformers model whose experts the caller supplies. No code of the checkpoint's is run."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +49,16 @@ def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[Expert
 
 def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
     kind = checkpoint.config.get("model_type")
-    settings = copy.deepcopy(checkpoint.config)
-    for section in (settings, settings.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config", "auto_map"):
-            section.pop(key, None)
-    model_class = getattr(transformers, (settings.get("architectures") or ["?"])[0], None)
     if kind not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"Transformers {transformers.__version__} has no {kind} model, and a checkpoint's own code is never run. "
             "Convert without --calibration, and evaluate with --server."
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for section in (config, config.get_text_config()):
+        for key in ("quantization_config", "compression_config"):
+            vars(section).pop(key, None)
+    model_class = getattr(transformers, (config.architectures or ["?"])[0], None)
     model_class = model_class or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     transformers.logging.disable_progress_bar()
     model, report = model_class.from_pretrained(

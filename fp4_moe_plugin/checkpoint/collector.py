@@ -42,12 +42,16 @@ class LayerLayout:
         return (self.hidden, self.intermediate) if projection == "down" else (self.intermediate, self.hidden)
 
     def label(self, projection: str, expert: int, suffix: str) -> str:
-        return f"{self.name}.{expert}.{self.spelling[('gate', 'up', 'down').index(projection)]}.{suffix}"
+        stored = self.spelling[("gate", "up", "down").index(projection)]
+        return f"{self.name}.{expert % self.num_experts}.{stored}.{suffix}"
 
 
 @dataclass(frozen=True)
 class Share:
-    """This rank's part of a layer. `slots` gives each expert's place here, or -1."""
+    """This rank's part of a layer. `slots` gives each expert's place here, or -1.
+
+    It may run on past the layer's experts, for a load balancer's spare copies. Those repeat the first ones.
+    """
 
     slots: Sequence[int]
     tp_rank: int = 0
@@ -90,6 +94,8 @@ class Collector:
     def add_stored(self, label: str, name: ExpertName, tensor: Tensor, stacking: Stacking) -> None:
         """A tensor as a checkpoint holds it: of one expert or all, of one projection or two."""
         count = self.layout.num_experts
+        if name.expert is not None and name.expert >= count:
+            self._faults[label] = f"has no place in a layer of {count} experts"
         if name.expert is None and tensor.numel() == 1:
             tensor = tensor.reshape(1).expand(count)
         if name.expert is None and tensor.shape[:1] != (count,):
@@ -97,13 +103,14 @@ class Collector:
             tensor = tensor[:count] if tensor.ndim else tensor[None]
         for expert, share in enumerate(tensor) if name.expert is None else [(name.expert, tensor)]:
             for projection, part in split_projections(name, share, stacking):
-                whole = part.shape == tensor.shape
-                self.add(projection, expert, name.suffix, part, label if whole else f"{label} (each {projection} part)")
+                part_label = label if part.shape == tensor.shape else f"{label} (each {projection} part)"
+                for copy in range(expert, len(self.share.slots), count):
+                    self.add(projection, copy, name.suffix, part, part_label)
 
     def add(self, projection: str, expert: int, suffix: str, tensor: Tensor, label: str | None = None) -> bool:
         """One projection of one expert, not yet split for tensor parallelism. False if it is another rank's."""
         label = label or self.layout.label(projection, expert, suffix)
-        if suffix not in SUFFIXES or expert >= self.layout.num_experts or projection not in self.layout.projections:
+        if suffix not in SUFFIXES or expert >= len(self.share.slots) or projection not in self.layout.projections:
             self._faults[label] = f"has no place in a layer of {self.layout.num_experts} FP4 experts"
             return True
         meaning = SUFFIXES[suffix]
@@ -118,7 +125,8 @@ class Collector:
         else:
             fault = self._check(projection, role, tensor)
         self._seen.add((projection, role, expert))
-        self._suffixes[role] = "weight" if suffix == "blocks" else suffix
+        if not self.quantizer:
+            self._suffixes[role] = suffix
         if fault:
             (self._input_faults if role is Role.INPUT else self._faults)[label] = fault
         elif role in (Role.GLOBAL, Role.INPUT):  # globals are kept to decode, and input scales to encode
@@ -194,7 +202,7 @@ class Collector:
 
     def scalars(self, projection: str, role: Role) -> dict[int, float]:
         """The sound ones, by expert."""
-        found = ((e, self._scalars.get((projection, role, e))) for e in range(self.layout.num_experts))
+        found = ((e, self._scalars.get((projection, role, e))) for e in range(len(self.share.slots)))
         return {expert: value for expert, value in found if value is not None}
 
     def finish(self, static: bool, dtype: torch.dtype | None = None) -> ExpertWeights:

@@ -26,7 +26,9 @@ from fp4_moe_plugin.hf_model import load_without_experts
 
 _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range to spare
 _PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many
-_DAMPING = 0.01
+# Of the mean diagonal. On Granite, 0.5 in place of the usual 0.01 costs 1% more error on text like the calibration's,
+# and saves 15% on code and 7% on maths.
+_DAMPING = 0.5
 _BATCH_VALUES = 2**23  # of the matrices and Hessians that are solved together
 
 

@@ -30,7 +30,7 @@ class ShardWriter:
     def __init__(self, file: BinaryIO, outline: Mapping[str, Tensor]) -> None:
         header: Json = {"__metadata__": {"format": "pt"}}
         self._file, self._spans, end = file, {}, 0
-        for name, tensor in sorted(outline.items(), key=lambda item: -item[1].itemsize):  # keeps all aligned
+        for name, tensor in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):  # all aligned
             start, end = end, end + tensor.numel() * tensor.itemsize
             header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
             self._spans[name] = (start, end)

@@ -19,6 +19,7 @@ def evaluate_text(
     check_plot_path(plot)
     content = read_text(text)
     from fp4_moe_plugin.checkpoint.files import Checkpoint
+    from fp4_moe_plugin.checkpoint.layers import find_layers
     from fp4_moe_plugin.evaluate.divergence import measure
     from fp4_moe_plugin.hf_model import FEWEST_TOKENS, Tokens
     from fp4_moe_plugin.options import Options
@@ -26,6 +27,7 @@ def evaluate_text(
     formats = [Options(name).activations for name in dict.fromkeys(activations or ["auto"])]
     with results_stream() as stream:
         checkpoint, original = Checkpoint(model), Checkpoint(reference) if reference else None
+        find_layers(checkpoint)  # a broken file is reported before a missing tokenizer
         tokenizer = Tokens(checkpoint)
         ids = tokenizer.first(content, text, (tokens or _DEFAULT_TOKENS) + 1, (tokens or FEWEST_TOKENS) + 1)
         with progress_bar("Evaluating", (len(ids) - 1) * (1 + len(formats))) as advance:

@@ -3,9 +3,13 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.serving import cpu
+
+# With these, vLLM reads other files than config.json and the safetensors, or none.
+_OTHER_FILES = ("--load", "--config", "--hf-", "--hf_")
 
 
 def serve_command(
@@ -23,8 +27,21 @@ def serve_command(
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments, *added], dict(environment)
 
 
+def _check_files(folder: str) -> None:
+    """vLLM meets a broken file only after a long start, and answers with a traceback."""
+    from fp4_moe_plugin.checkpoint.config import declaration_of
+    from fp4_moe_plugin.checkpoint.files import Checkpoint
+
+    if not (Path(folder) / "params.json").exists():  # Mistral's own format, which only vLLM reads
+        checkpoint = Checkpoint(folder)
+        declaration_of(checkpoint.config, checkpoint.quantization)
+        checkpoint.tensors  # noqa: B018
+
+
 def serve(arguments: Sequence[str]) -> None:
     """Replace this process with the server."""
+    if arguments and Path(arguments[0]).is_dir() and not any(word.startswith(_OTHER_FILES) for word in arguments):
+        _check_files(arguments[0])
     has_gpu = cpu.has_gpu()
     command, environment = serve_command(arguments, os.environ, has_gpu)
     if not has_gpu:

@@ -71,7 +71,7 @@ def layout_of(layer: Any) -> LayerLayout:
     gate, down = layer.ckpt_gate_proj_name, layer.ckpt_down_proj_name
     return LayerLayout(
         layer.layer_name,
-        moe.num_experts,
+        moe.num_logical_experts,
         moe.hidden_dim,
         moe.intermediate_size,
         moe.is_act_and_mul,
@@ -81,7 +81,6 @@ def layout_of(layer: Any) -> LayerLayout:
 
 
 def share_of(layer: Any) -> Share:
-    """Experts are numbered as vLLM routes them, so redundant copies come after the logical ones."""
     moe = layer.moe_config
     slots = range(moe.num_experts) if layer.expert_map is None else layer.expert_map.tolist()
     return Share(slots[: moe.num_experts], moe.tp_rank, moe.tp_size)

@@ -17,8 +17,8 @@ from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector, Share
 from fp4_moe_plugin.checkpoint.config import Declaration
+from fp4_moe_plugin.checkpoint.dialect import LayerKey, layer_key
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
-from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS
 from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.options import Options, choose_activations
@@ -26,8 +26,8 @@ from fp4_moe_plugin.serving import expert_parallel, internals
 
 logger = init_logger("vllm.fp4_moe")
 
-# By (id of the quantization config, layer name): a draft model has a config of its own.
-_METHODS: "weakref.WeakValueDictionary[tuple[int, str], Fp4MoeMethod]" = weakref.WeakValueDictionary()
+# By (id of the quantization config, layer): a draft model has a config of its own.
+_METHODS: "weakref.WeakValueDictionary[tuple[int, LayerKey | None], Fp4MoeMethod]" = weakref.WeakValueDictionary()
 
 
 class Fp4MoeMethod(FusedMoEMethodBase):
@@ -73,7 +73,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         self.collector = self._new_collector()
         internals.add_loading_ports(layer, self.receive)
         internals.call_after_reload(layer, lambda: self.process_weights_after_loading(self.layer))
-        _METHODS[id(layer.quant_config), layer.layer_name] = self
+        _METHODS[id(layer.quant_config), layer_key(layer.layer_name)] = self
 
     def _new_collector(self) -> Collector:
         layout, share = internals.layout_of(self.layer), internals.share_of(self.layer)
@@ -169,12 +169,12 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         return self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
 
 
-def deliver_stacked(config: Any, name: str, tensor: Tensor) -> bool:
-    """Take a gpt-oss tensor under its checkpoint name, if its layer is ours and on this rank."""
+def deliver_stacked(config: Any, name: str, tensor: Tensor, transposed: bool, interleaved: bool) -> bool:
+    """Take a tensor under its checkpoint name, if it is an expert's and its layer is ours and on this rank."""
     parsed = parse(name)
-    if parsed is None or (method := _METHODS.get((id(config), parsed.layer))) is None:
+    if parsed is None or (method := _METHODS.get((id(config), layer_key(parsed.layer)))) is None:
         return False
-    method.receive_stored(name, parsed, tensor, Stacking(tensor.dtype in WIDE_FLOATS, interleaved=True))
+    method.receive_stored(name, parsed, tensor, Stacking(transposed, interleaved))
     return True
 
 

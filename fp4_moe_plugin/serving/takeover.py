@@ -8,8 +8,8 @@ import torch
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from fp4_moe_patches.gpt_oss import divert_experts
-from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of, is_gpt_oss
+from fp4_moe_patches import vllm_stacked_experts
+from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of
 from fp4_moe_plugin.checkpoint.files import needs_side_file
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.serving import internals
@@ -32,8 +32,8 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
         internals.become_native_config(config, quantization, model, hf_config, revision)
     hooks = _Hooks(config, declaration, internals.named_all2all_backend())
     config.get_quant_method = hooks.get_quant_method
-    if is_gpt_oss(model_config):
-        config.get_checkpoint_weight_mapper = hooks.get_gpt_oss_mapper
+    if hf_config.model_type in vllm_stacked_experts.MODEL_TYPES:
+        config.get_checkpoint_weight_mapper = functools.partial(hooks.get_diverting_mapper, hf_config.model_type)
 
 
 @dataclass(eq=False)
@@ -55,6 +55,8 @@ class _Hooks:
         logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)
         return native()
 
-    def get_gpt_oss_mapper(self) -> Any:
+    def get_diverting_mapper(self, model_type: str) -> Any:
         deliver = functools.partial(deliver_stacked, self.config)
-        return internals.weight_mapper(self.config, lambda weights: divert_experts(weights, deliver))
+        return internals.weight_mapper(
+            self.config, functools.partial(vllm_stacked_experts.divert_experts, model_type, deliver)
+        )

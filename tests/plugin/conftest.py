@@ -1,13 +1,16 @@
 import functools
 import multiprocessing
 import os
+import random
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
 
+from fp4_moe_plugin.cli import main
 from fp4_moe_plugin.serving import cpu
 from support.checkpoints import make_tiny
+from support.families import make_family
 from support.server import LOOPBACK
 
 
@@ -24,3 +27,32 @@ def engine():
         with mock.patch.dict(os.environ, LOOPBACK | cpu.ENVIRONMENT):
             pool.submit(int).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """An unquantized Qwen3-MoE with a tokenizer."""
+    folder = tmp_path_factory.mktemp("source")
+    make_family(folder, "qwen3_moe")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    words = random.Random(0).choices(["the", "expert", "routes", "four", "bits", "to", "a", "token.\n"], k=900)
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(" ".join(words))
+    return path
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `fp4-moe` in this process, for (standard output, its error message or None)."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return capfd.readouterr().out, exit.value.code or None
+
+    return run

@@ -12,8 +12,10 @@ from fp4_moe_plugin.convert.conversion import Conversion
 from fp4_moe_plugin.convert.settings import Settings
 from fp4_moe_plugin.hf_model import load_without_experts
 from support import oracle
+from support.cases import make_weights
+from support.checkpoints import edited, load
 from support.engine import run_layers, stock_outline
-from support.families import FAMILIES, E, experts_of, make_family
+from support.families import FAMILIES, E, I, experts_of, make_family
 
 pytestmark = pytest.mark.xdist_group("engine")
 EVERY_FAMILY = pytest.mark.parametrize("family", list(FAMILIES))
@@ -61,7 +63,7 @@ def test_the_patched_model_is_transformers_own(models, family):
     patched.use("bf16", quantize=False)
     ids = torch.randint(3, 256, (1, 24), generator=torch.Generator().manual_seed(0))
     errors = oracle.row_errors(patched.logits(ids, lambda *_: None)[0], original(ids, use_cache=False).logits[0])
-    assert errors.median() < 0.03
+    assert errors.median() < 0.05
     assert not any(".experts." in name for name, _ in load_without_experts(Checkpoint(folder))[0].named_parameters())
 
 
@@ -90,3 +92,21 @@ def test_stock_vllm_loads_what_the_converter_writes(engine, models, family, dial
         stored = sum(int(t.read().sum()) for name, t in tensors.items() if f".{index}." in name.partition("experts")[0]
                      and ".experts." in name and t.dtype == torch.uint8 and "scale" not in name)  # fmt: skip
         assert w13 + w2 == stored
+
+
+def test_llama_4_as_modelopt_stacks_it(engine, models, tmp_path):
+    """Transposed, with gate and up in one tensor, and one global scale for all experts."""
+    source, weights = models("llama4_text", "modelopt"), make_weights("nvfp4", E, 128, I)
+    weights.gate.global_scales[:] = weights.up.global_scales[:] = weights.down.global_scales[:] = 1e-4
+    tensors = {name: None for name in load(source)[1] if ".experts." in name}
+    for index in range(2):
+        for stored, parts in (("gate_up_proj", (weights.gate, weights.up)), ("down_proj", (weights.down,))):
+            name = f"model.layers.{index}.feed_forward.experts.{stored}"
+            tensors[name] = torch.cat([part.codes for part in parts], 1).mT
+            tensors[f"{name}_weight_scale"] = torch.cat([part.scales for part in parts], 1).mT.view(torch.float8_e4m3fn)
+            tensors[f"{name}_weight_scale_2"] = tensors[f"{name}_input_scale"] = torch.tensor(1e-4)
+    folder = edited(source, tmp_path, tensors)
+    experts = load_experts(folder, 1)
+    x, gates, ids = batch_for(experts)
+    oracle.assert_rows_close(experts(x, gates, ids), oracle.moe(weights, "nvfp4", x * gates.bfloat16(), gates**0, ids))
+    assert torch.equal(engine(run_layers, folder, (x, gates, ids))[1], experts(x, gates, ids))

@@ -126,3 +126,22 @@ def stock_outline(folder):
         return int(getattr(layer, f"{stem}_weight_packed", getattr(layer, f"{stem}_weight", None)).sum())
 
     return [(total(layer, "w13"), total(layer, "w2")) for layer in expert_layers(model)]
+
+
+def bench_with_a_wrong_layer(factor):
+    """How many timings come back when the layer's output is multiplied by `factor`, or the error."""
+    from unittest import mock
+
+    _start()
+    from fp4_moe_plugin.bench import layers
+    from fp4_moe_plugin.bench.shapes import Shape
+    from fp4_moe_plugin.bench.timing import Machine
+
+    call, shape = layers._call, Shape(64, 32, 4, 2, activation="relu2_no_mul")
+    with mock.patch.object(layers, "_call", lambda *args: call(*args) * factor):
+        try:
+            return len(
+                list(layers.time_layers("", shape, ["fp4_moe-bf16"], [2], False, Machine(1, 1), torch.device("cpu")))
+            )
+        except RuntimeError as error:
+            return str(error)

@@ -12,6 +12,7 @@ ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",  # when it is empty, vLLM keeps Triton although no driver is active
     "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_MLA_DISABLE": "1",  # latent attention then runs as ordinary attention
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # its presence alone lets data-parallel ranks share a NUMA node
 }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm import _cpu_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import utils as layer_utils
@@ -24,6 +25,7 @@ def replace_compiled_operations() -> None:
     layer_utils.check_cpu_sgl_kernel = lambda *args: False  # true on hosts with AMX
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
     linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
+    _cpu_ops.causal_conv1d_weight_pack = lambda weight: weight
     experts.install()
 
 

@@ -1,0 +1,122 @@
+"""`fp4-moe eval`."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.evaluate import divergence
+from fp4_moe_plugin.hf_model import Tokens
+from support.checkpoints import edited, load
+from support.families import add_tokenizer, make_family
+from support.server import serving
+
+KEYS = ["activations", "kl", "kl_se", "top1", "perplexity", "reference_perplexity", "tokens"]
+
+
+def with_tokenizer(folder, copy):
+    add_tokenizer(shutil.copytree(folder, copy))
+    return copy
+
+
+def results(cli, *arguments):
+    out, error = cli("eval", *arguments, "--json")
+    assert error is None
+    return [json.loads(line) for line in out.splitlines()]
+
+
+@pytest.mark.parametrize("dialect", ["modelopt", "gpt-oss"])
+def test_fp4_experts_in_transformers_equal_their_decoded_twin(cli, tiny, text, tmp_path, dialect):
+    model = tiny(dialect)
+    arguments = (with_tokenizer(model.folder, tmp_path / "model"), "--text", text, "--tokens", 300)
+    exact, fp8, nvfp4 = results(cli, *arguments, "--reference", model.twin, "--activations", "bf16", "fp8", "nvfp4")
+    assert list(exact) == KEYS and exact["tokens"] == 300
+    assert exact["kl"] < fp8["kl"] < nvfp4["kl"] and exact["kl"] < nvfp4["kl"] / 5
+    assert 0 < nvfp4["kl_se"] < nvfp4["kl"] / 2
+    (itself,) = results(cli, *arguments, "--activations", "bf16")
+    assert (itself["kl"], itself["top1"], itself["perplexity"]) == (0, 1, itself["reference_perplexity"])
+
+
+def test_the_figures_are_those_of_a_direct_calculation(cli, text, tmp_path):
+    """On Granite, which scales its logits after the output head."""
+    make_family(tmp_path / "source", "granitemoe")
+    source = edited(tmp_path / "source", tmp_path / "source", logits_scaling=0.5)
+    cli("convert", source, tmp_path / "fp4")
+    (got,) = results(cli, tmp_path / "fp4", "--reference", source, "--text", text, "--tokens", 100)
+    ids = Tokens(Checkpoint(source)).first(text.read_text(), text, 101, 101)[None]
+    ours = divergence.Model(Checkpoint(tmp_path / "fp4"))
+    ours.use("auto")
+    with torch.no_grad():
+        p = transformers.AutoModelForCausalLM.from_pretrained(source)(ids[:, :-1]).logits[0].float().log_softmax(-1)
+        q = ours.logits(ids[:, :-1], lambda *_: None)[0].float().log_softmax(-1).cpu()
+    assert got["activations"] == "nvfp4"
+    assert got["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=0.02)
+    assert got["top1"] == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item(), abs=0.02)
+    assert got["reference_perplexity"] == pytest.approx(math.exp(-p.gather(1, ids[:, 1:].T).mean()), rel=0.002)
+
+
+def test_the_table_and_the_picture(cli, source, text, tmp_path):
+    out, _ = cli(
+        "eval", source, "--text", text, "--tokens", 40, "--activations", "nvfp4:4/6", "--plot", tmp_path / "kl.png"
+    )
+    assert [line.split()[0] for line in out.splitlines()] == ["activations", "nvfp4:4/6"]
+    assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bad_input_is_explained(cli, source, tiny, text, tmp_path):
+    (short := tmp_path / "short.txt").write_text("a few words")
+    holed = edited(source, shutil.copytree(source, tmp_path / "holed"), {"model.norm.weight": None})
+    lost = {name: None for name in load(source)[1] if "layers.1.mlp.experts.3" in name}
+    for arguments, message in (
+        ((source, "--text", short), "too short: it has 11 tokens"),
+        ((source, "--text", text, "--tokens", 10**6), "too short"),
+        ((source,), "Give either --text"),
+        ((source, "--text", text, "--activations", "int3"), "Use one of"),
+        ((source, "--text", text, "--plot", tmp_path / "absent" / "kl.png"), "Cannot write a picture"),
+        ((source, "--text", text, "--reference", tiny("gpt-oss").twin), "model_type"),
+        ((tiny("modelopt").folder, "--text", text), "has no tokenizer"),
+        ((holed, "--text", text), "no model.norm.weight"),
+        (
+            (edited(source, shutil.copytree(source, tmp_path / "lost"), lost), "--text", text),
+            "3.gate_proj.weight is missing",
+        ),
+    ):
+        assert message in cli("eval", *arguments)[1]
+    assert "too short" in cli("convert", source, tmp_path / "out", "--calibration", short)[1]
+
+
+@pytest.mark.server
+def test_lm_eval_on_a_real_server_that_quantized_as_it_loaded(cli, source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    rows = [{"Answer": f"So it is {i}.\n#### {i}", "question": f"What is {i} + 0?"} for i in range(3)]
+    (questions := tmp_path / "sums.jsonl").write_bytes("\r\n".join(map(json.dumps, rows)).encode("utf-8-sig"))
+    (choices := tmp_path / "choices.jsonl").write_text(
+        json.dumps({"q": "Pick", "options": ["a", "a" * 60], "label": 0})
+    )
+    task = {"task": "pick", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(choices)}},
+            "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "q", "doc_to_choice": "options",
+            "doc_to_target": "label", "metric_list": [{"metric": "acc"}]}  # fmt: skip
+    (tmp_path / "pick.yaml").write_text(json.dumps(task))
+    flags = (
+        "--max-model-len",
+        "512",
+        "--hf-overrides",
+        '{"max_position_embeddings": 512}',
+        "--override-generation-config",
+        '{"max_new_tokens": 4}',
+    )
+    with serving(source, tmp_path / "log", *flags) as server:
+        scores = results(
+            cli, source, "--server", f"{server.url}/v1/", "--tasks", questions, tmp_path / "pick.yaml", "--limit", 2
+        )
+        assert "serves" in cli("eval", tmp_path, "--server", server.url, "--tasks", questions)[1]
+        assert "no_such_task" in cli("eval", source, "--server", server.url, "--tasks", "no_such_task")[1]
+    assert "weights nvfp4 (quantized at load)" in server.log.read_text()
+    by_task = {score["task"]: (score["samples"], score["value"]) for score in scores}
+    assert by_task == {"sums": (2, 0.0), "pick": (1, 1.0)}  # a random model cannot add, and finds short text likelier
+    assert "No vLLM server answers" in cli("eval", source, "--server", server.url, "--tasks", questions)[1]

@@ -1,0 +1,80 @@
+"""The distribution, its layering, and the command line of `fp4-moe serve`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from fp4_moe_plugin.errors import InputError
+from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.command import serve_command
+from support.server import serving
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("fp4_moe_plugin", "model_patches/fp4_moe_patches", "kernels/fp4_moe_kernels")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("checkout")
+    for name in (*PACKAGES, "pyproject.toml", "README.md", "LICENSE"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=copy, check=True, capture_output=True)
+    return zipfile.ZipFile(next(copy.glob("dist/*.whl")))
+
+
+def test_the_wheel_holds_every_module_and_both_entry_points(wheel):
+    sources = {str(path.relative_to((ROOT / name).parent)) for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
+    assert {name for name in wheel.namelist() if name.endswith(".py")} == sources
+    entries = wheel.read(next(name for name in wheel.namelist() if name.endswith("entry_points.txt"))).decode()
+    assert all(group in entries for group in ("vllm.general_plugins", "vllm.platform_plugins", "fp4-moe ="))
+
+
+@pytest.mark.slow
+@pytest.mark.server
+def test_the_wheel_serves_outside_the_checkout(wheel, tiny, tmp_path, monkeypatch):
+    wheel.extractall(tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+    site = {"PYTHONPATH": str(tmp_path / "site")}
+    where = [sys.executable, "-c", "import fp4_moe_plugin as a, fp4_moe_kernels as b; print(a.__file__, b.__file__)"]
+    assert str(ROOT) not in subprocess.check_output(where, env=os.environ | site, text=True)
+    with serving(tiny("modelopt").folder, tmp_path / "log", environment=site) as server:
+        assert server.generate()[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("package", "allowed", "forbidden"),
+    [
+        ("kernels", None, "fp4_moe_plugin|fp4_moe_patches|vllm|transformers|safetensors"),
+        ("model_patches", None, "fp4_moe_plugin|vllm"),
+        ("fp4_moe_plugin", "serving", "vllm"),
+    ],
+)
+def test_imports_run_one_way(package, allowed, forbidden):
+    files = [path for path in (ROOT / package).rglob("*.py") if allowed not in path.parts]
+    assert files
+    assert not [path for path in files if re.search(rf"(?m)^\s*(from|import) ({forbidden})\b", path.read_text())]
+
+
+def test_the_cpu_platform_is_opt_in(monkeypatch):
+    monkeypatch.delenv(cpu.SWITCH, raising=False)
+    assert cpu.platform() is None
+
+
+def test_serve_adds_only_the_flag_on_a_gpu():
+    command, environment = serve_command(["model", "--port", "1"], {"A": "b"}, has_gpu=True)
+    assert (command[3:], environment) == (["serve", "model", "--port", "1", "--quantization", "fp4_moe"], {"A": "b"})
+
+
+def test_serve_stays_on_loopback_on_a_cpu_and_yields_to_the_users_flags():
+    command, environment = serve_command(["model", "--max_model_len=9"], {}, has_gpu=False)
+    assert command[command.index("--host") + 1] == environment["VLLM_HOST_IP"] == "127.0.0.1"
+    assert "--max-model-len" not in command and environment[cpu.SWITCH] == "1"
+    with pytest.raises(InputError, match="always uses"):
+        serve_command(["model", "-q", "awq"], {}, has_gpu=False)
