@@ -14,8 +14,8 @@ from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.schedule import LayerShape
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout
-from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration, declaration_of, text_config, top_k_of
-from fp4_moe_plugin.checkpoint.dialect import Meaning, Role, Scheme, layer_key
+from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration, declaration_of, top_k_of
+from fp4_moe_plugin.checkpoint.dialect import Meaning, Role, Scheme
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers, layers_without_experts
 from fp4_moe_plugin.checkpoint.patterns import leaves_unquantized
@@ -53,10 +53,9 @@ def check_model(model: str) -> Report:
         if declaration.dialect and not layer.is_packed:
             report.lines.append(f"{name} is not FP4, so vLLM's own kernels serve it.")
             if not leaves_unquantized(checkpoint.quantization or {}, layer.layout):
-                is_draft = _is_draft(name, checkpoint)
-                (report.doubts if is_draft else report.problems).append(
+                (report.doubts if layer.is_draft else report.problems).append(
                     f"{name} is unquantized, but the config does not say so"
-                    + ", and speculative decoding would stop on it" * is_draft
+                    + ", and speculative decoding would stop on it" * layer.is_draft
                     + ". Add it to `ignore` or `exclude_modules`"
                 )
             continue
@@ -88,11 +87,6 @@ def check_model(model: str) -> Report:
         "the rest), before the KV cache and scratch."
     )
     return report
-
-
-def _is_draft(layer: str, checkpoint: Checkpoint) -> bool:
-    is_named_so, index = layer_key(layer) or (False, 0)
-    return is_named_so or index >= text_config(checkpoint.config).get("num_hidden_layers", index + 1)
 
 
 def _collect(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:

@@ -11,6 +11,11 @@ def _read(quantization: Json, model: Json) -> Schemes:
 
 DIALECT = Dialect(
     "deepseek",
-    {"weight": Meaning(Role.CODES), "scale": Meaning(Role.SCALES), "weight_scale_inv": Meaning(Role.SCALES)},
+    {
+        "weight": Meaning(Role.CODES),
+        "scale": Meaning(Role.SCALES),
+        "weight_scale_inv": Meaning(Role.SCALES),
+        "scale_inv": Meaning(Role.SCALES),
+    },
     _read,
 )

@@ -22,6 +22,7 @@ class StoredLayer:
     layout: LayerLayout
     stacking: Stacking
     entries: list[Entry]
+    is_draft: bool  # of a multi-token predictor, used only by speculative decoding
 
     @cached_property
     def is_packed(self) -> bool:
@@ -85,7 +86,9 @@ def _describe(layer: str, entries: list[Entry], config: Json) -> StoredLayer:
     may_lack_gate = "mlp_hidden_act" in text or "relu2" in str(text.get("hidden_act"))
     gated = "gate" in stored or "gate_up" in stored or not may_lack_gate
     spelling = ("w1", "w3", "w2") if re.fullmatch(r"w\d+", entries[0][0].stored) else LayerLayout.spelling
-    return StoredLayer(LayerLayout(layer, count, hidden, intermediate, gated, spelling), stacking, entries)
+    is_draft, index = layer_key(layer) or (False, 0)
+    is_draft |= index >= (text.get("num_hidden_layers") or index + 1)
+    return StoredLayer(LayerLayout(layer, count, hidden, intermediate, gated, spelling), stacking, entries, is_draft)
 
 
 def _is_transposed(stacked: dict[str, StoredTensor], config: Json) -> bool:

@@ -98,7 +98,7 @@ class Conversion:
                 self._convert_with_text(destination, pending, self.windows, advance)
             else:
                 for name in pending:
-                    self._write_layer(destination, name, self.round_without_data(name), advance)
+                    self._write_layer(destination, name, self._round(name), advance)
             return self._finish(destination)
 
     def _convert_with_text(
@@ -106,27 +106,21 @@ class Conversion:
     ) -> None:
         from fp4_moe_plugin.convert import calibration
 
-        seen: list[tuple[float, float]] = []
-
-        def write(name: str, rounded: Rounded, largest: tuple[float, float]) -> None:
+        def visit(inputs: calibration.LayerInputs) -> None:
+            if (name := inputs.experts.layout.name) not in pending:
+                return
             pending.remove(name)
-            rounded = calibration.with_input_scales(rounded, largest) if self.settings.has_input_scales else rounded
+            uses_gptq = self.settings.method == "gptq"
+            rounded: Rounded = calibration.round_with_gptq(inputs, self.format) if uses_gptq else self._round(name)
+            if self.settings.has_input_scales:
+                rounded = calibration.with_input_scales(rounded, inputs.largest)
             self._write_layer(destination, name, rounded, advance)
 
-        def visit(inputs: calibration.LayerInputs) -> None:
-            seen.append(inputs.largest)
-            if (name := inputs.experts.layout.name) in pending:
-                uses_gptq = self.settings.method == "gptq"
-                rounded = (
-                    calibration.round_with_gptq(inputs, self.format) if uses_gptq else self.round_without_data(name)
-                )
-                write(name, rounded, inputs.largest)
-
         calibration.calibrate(self.source, windows, self.device, visit)
-        for name in list(pending):  # draft layers, which Transformers does not run
-            write(name, self.round_without_data(name), (max(s[0] for s in seen), max(s[1] for s in seen)))
+        if pending:
+            raise InputError(f"The calibration text never reached {pending[0]}. Convert with --ignore {pending[0]}.")
 
-    def round_without_data(self, layer: str) -> Iterator[tuple[dict[str, Tensor], ConvertedExpert]]:
+    def _round(self, layer: str) -> Iterator[tuple[dict[str, Tensor], ConvertedExpert]]:
         for expert in range(self.experts[layer].layout.num_experts):
             matrices, biases = self.experts[layer].read(expert)
             matrices = {projection: matrix.to(self.device) for projection, matrix in matrices.items()}

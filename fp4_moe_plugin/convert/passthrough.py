@@ -22,11 +22,14 @@ _NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx",
 
 def outline_of(name: str, parts: Parts) -> Tensor:
     """FP8 matrices outside the experts become BF16, so that the result needs one quantization config."""
-    if "" in parts:
-        return parts[""].outline()
-    if "weight" not in parts or validate.is_packed(parts["weight"].dtype) or len(parts["weight"].shape) != 2:
-        raise CheckpointError(f"{name} is neither floating-point nor an FP8 matrix. Convert from the original model.")
-    return torch.empty(parts["weight"].shape, dtype=torch.bfloat16, device="meta")
+    weight = parts.get("") or parts.get("weight")
+    if weight and "" in parts and weight.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
+        return weight.outline()
+    if not weight or "" in parts or validate.is_packed(weight.dtype) or len(weight.shape) != 2:
+        raise CheckpointError(
+            f"{name} is quantized in a form that cannot be carried over. Convert from the 16-bit original."
+        )
+    return torch.empty(weight.shape, dtype=torch.bfloat16, device="meta")
 
 
 def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:

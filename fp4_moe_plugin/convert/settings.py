@@ -33,7 +33,10 @@ class Settings:
 
 
 def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: list[str]) -> list[StoredLayer]:
-    """The layers to convert. `others` are the names of the tensors that stay as they are in any case."""
+    """The layers to convert. `others` are the names of the tensors that stay as they are in any case.
+
+    A draft model's layers stay too: vLLM builds several families' drafts unquantized, whatever the config says.
+    """
     chosen, used = [], set()
     for layer in layers:
         modules = {tensor.name.removesuffix(f".{name.suffix}") for name, tensor in layer.entries}
@@ -47,7 +50,7 @@ def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: li
                 f"--ignore covers {min(ignored)} but not {min(modules - ignored)}. "
                 f"A layer's experts share one format, so ignore all of {layer.layout.name} or none."
             )
-        chosen += [] if ignored else [layer]
+        chosen += [] if ignored or layer.is_draft else [layer]
     for pattern in ignore:
         if pattern not in used and not any(matches(pattern, name.rpartition(".")[0]) for name in [*others, "lm_head."]):
             raise InputError(

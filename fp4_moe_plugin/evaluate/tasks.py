@@ -1,6 +1,7 @@
 """Task scores from lm-eval, against a running server."""
 
 import json
+import os
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +31,9 @@ def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) 
     base = server.rstrip("/").removesuffix("/completions").removesuffix("/v1")
     base = base if base.startswith(("http://", "https://")) else f"http://{base}"
     chosen = [_task(task) for task in tasks]
-    served = _served_name(base, model)
+    # Left to itself, lm-eval would send the user's OPENAI_API_KEY to whichever server this is.
+    headers = {"Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}"}
+    served = _served_model(base, model, headers)
     from lm_eval import simple_evaluate
 
     arguments = {
@@ -41,6 +44,7 @@ def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) 
         "tokenizer": model if Path(model).exists() or "/" in model else served.get("root", model),
         "num_concurrent": _CONCURRENT,
         "timeout": 3600,
+        "header": headers,
     }
     try:
         report = simple_evaluate("local-completions", arguments, tasks=chosen, limit=limit, log_samples=False)
@@ -59,12 +63,16 @@ def _number(value: object) -> float | None:
     return float(value) if isinstance(value, float | int) else None
 
 
-def _served_name(base: str, model: str) -> dict[str, Any]:
+def _served_model(base: str, model: str, headers: dict[str, str]) -> dict[str, Any]:
     try:
-        with urllib.request.urlopen(f"{base}/v1/models", timeout=30) as reply:
+        request = urllib.request.Request(f"{base}/v1/models", headers=headers)
+        with urllib.request.urlopen(request, timeout=30) as reply:
             served = json.load(reply)["data"]
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"No vLLM server answers at {base} ({error}). Start one with fp4-moe serve.") from None
+        raise InputError(
+            f"No vLLM server answers at {base} ({error}). "
+            "Start one with fp4-moe serve, and put its key, if it has one, in VLLM_API_KEY."
+        ) from None
     for entry in served:
         if any(name and Path(name).resolve() == Path(model).resolve() for name in (entry["id"], entry.get("root"))):
             return entry

@@ -18,6 +18,7 @@ from fp4_moe_kernels.synthetic import random_weights
 # Relative to the norm of each row, and of all rows. Rounding to BF16 alone gives about 0.002.
 WORST_ROW = 0.02
 ALL_ROWS = 0.006
+_FP8_SLACK = 2  # FP8 tensor cores add with fewer bits than FP32, which shows when K is long
 _EXPERTS = 4
 
 
@@ -72,14 +73,15 @@ def compare(
         rows = activation(gate, up).flatten(1).to(x.dtype)
     columns = layer.column_order.argsort()[: layer.shape.intermediate].to(x.device)
     hidden = rows[:, columns].where(live[:, None], 0.0)
-    require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live])
-    require_close("second", out[tokens], reference.output(hidden, topk_weights[tokens], experts))
+    slack = _FP8_SLACK if x.is_cuda and layer.shape.gemm.activations.name == "fp8" else 1
+    require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live], slack)
+    require_close("second", out[tokens], reference.output(hidden, topk_weights[tokens], experts), slack)
     return out
 
 
-def require_close(half: str, got: Tensor, want: Tensor) -> None:
+def require_close(half: str, got: Tensor, want: Tensor, slack: float) -> None:
     error, size = (got.double() - want.double()).norm(dim=1), want.double().norm(dim=1)
-    if not ((error <= WORST_ROW * size).all() and error.norm() <= ALL_ROWS * size.norm()):
+    if not ((error <= slack * WORST_ROW * size).all() and error.norm() <= slack * ALL_ROWS * size.norm()):
         raise KernelMismatchError(
             f"the {half} half of the layer is off by {error.norm() / size.norm():.2%}, "
             f"and by {(error / size.clamp(min=1e-300)).max():.2%} in its worst row"

@@ -198,7 +198,8 @@ def test_calibration_declares_w4a4_and_gives_every_expert_input_scales(cli, sour
     )
     config, tensors = load(tmp_path / "out")
     assert "with gptq" in out and "fp4_moe" not in config
-    assert sum(".experts." in name and ".input_" in name for name in tensors) == 3 * 8 * 3
+    assert sum(".experts." in name and ".input_" in name for name in tensors) == 2 * 8 * 3
+    assert all(torch.equal(tensors[name], tensor) for name, tensor in draft.items())
     per_token, static = (load_experts(tmp_path / "out", activations=name) for name in ("auto", "nvfp4_static"))
     assert per_token.activations == "nvfp4"
     # Inputs are normalized, so their largest is a few units: the scale leaves 16 times that.

@@ -92,6 +92,8 @@ def test_bad_input_is_explained(cli, source, tiny, text, tmp_path):
 @pytest.mark.server
 def test_lm_eval_on_a_real_server_that_quantized_as_it_loaded(cli, source, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("VLLM_API_KEY", "for this server")
+    monkeypatch.setenv("OPENAI_API_KEY", "for another")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     rows = [{"Answer": f"So it is {i}.\n#### {i}", "question": f"What is {i} + 0?"} for i in range(3)]
     (questions := tmp_path / "sums.jsonl").write_bytes("\r\n".join(map(json.dumps, rows)).encode("utf-8-sig"))

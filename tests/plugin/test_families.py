@@ -1,5 +1,6 @@
 """Each family from its published layout, through the converter, into `load_experts` and vLLM's own model code."""
 
+import copy
 import functools
 
 import pytest
@@ -14,7 +15,7 @@ from fp4_moe_plugin.hf_model import load_without_experts
 from support import oracle
 from support.cases import make_weights
 from support.checkpoints import edited, load
-from support.engine import run_layers, stock_outline
+from support.engine import run_draft_layers, run_layers, stock_outline
 from support.families import FAMILIES, E, I, experts_of, make_family
 
 pytestmark = pytest.mark.xdist_group("engine")
@@ -45,7 +46,7 @@ def batch_for(experts):
 @EVERY_FAMILY
 def test_converted_experts_follow_transformers_own(models, family):
     converted = models(family, "compressed-tensors")
-    for index, original in experts_of(make_family(converted.with_name(f"{converted.name}-copy"), family)).items():
+    for index, original in experts_of(copy.deepcopy(models(family)[0])).items():
         experts = load_experts(converted, index, "bf16")
         batch = batch_for(experts)
         # Four-bit weights alone cost about 15%. A swapped projection or a wrong activation costs 40% or more.
@@ -110,3 +111,23 @@ def test_llama_4_as_modelopt_stacks_it(engine, models, tmp_path):
     x, gates, ids = batch_for(experts)
     oracle.assert_rows_close(experts(x, gates, ids), oracle.moe(weights, "nvfp4", x * gates.bfloat16(), gates**0, ids))
     assert torch.equal(engine(run_layers, folder, (x, gates, ids))[1], experts(x, gates, ids))
+
+
+@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
+def test_a_draft_layer_stays_unquantized_and_is_served_or_named(engine, models, tmp_path, dialect):
+    original, source = models("deepseek_v3")
+    extras = {"enorm": (128,), "hnorm": (128,), "shared_head.norm": (128,), "eh_proj": (128, 256),
+              "shared_head.head": (256, 128), "embed_tokens": (256, 128)}  # fmt: skip
+    extras = {f"model.layers.2.{name}.weight": torch.ones(shape).bfloat16() for name, shape in extras.items()}
+    source = edited(source, tmp_path / "source", extras, num_hidden_layers=2, num_nextn_predict_layers=1)
+    Conversion(Checkpoint(source), Settings("nvfp4", "rtn", dialect)).run(tmp_path / "fp4", lambda _: None)
+    batch = batch_for(load_experts(tmp_path / "fp4", 1))
+    (got,) = engine(run_draft_layers, tmp_path / "fp4", batch)
+    oracle.assert_rows_close(got, experts_of(copy.deepcopy(original))[2](*batch), 0.01)
+
+    quantization = load(tmp_path / "fp4")[0]["quantization_config"]
+    kept = [name for name in quantization["ignore"] if "layers.2." not in name]
+    kept += ["*self_attn*", "*shared_*", "*eh_proj", "*.gate", "*head*", "*embed*"] * (dialect == "modelopt")
+    unlisted = edited(tmp_path / "fp4", tmp_path / "unlisted", quantization_config=quantization | {"ignore": kept})
+    with pytest.raises(ValueError, match=r"layers\.2\.mlp\.experts holds unquantized weights"):
+        engine(run_draft_layers, unlisted, batch)

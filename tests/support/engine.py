@@ -145,3 +145,14 @@ def bench_with_a_wrong_layer(factor):
             )
         except RuntimeError as error:
             return str(error)
+
+
+def run_draft_layers(folder, batch):
+    """As `run_layers`, for the model that speculative decoding builds from the checkpoint's extra layer."""
+    config = configure(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    with set_current_vllm_config(config), torch.no_grad():
+        model = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        return [layer.forward_modular(*batch) for layer in expert_layers(model)]
