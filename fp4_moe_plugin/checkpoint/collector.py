@@ -148,7 +148,8 @@ class Collector:
             if len(group) == 1:
                 self._waiting[expert] = {projection: matrix.to("cpu", copy=True)}  # a loader may reuse its buffer
                 return
-        for name, tensors in zip(group, quantizer(list(group.values())), strict=True):
+        names = sorted(group)  # gate before up
+        for name, tensors in zip(names, quantizer([group[name] for name in names]), strict=True):
             for suffix, tensor in tensors.items():
                 self.add(name, expert, suffix, tensor)
 

@@ -121,6 +121,8 @@ class Conversion:
             raise InputError(f"The calibration text never reached {pending[0]}. Convert with --ignore {pending[0]}.")
 
     def _round(self, layer: str) -> Iterator[tuple[dict[str, Tensor], ConvertedExpert]]:
+        # Once glibc has freed a block this large, it keeps the temporaries' pages, instead of faulting each in anew.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         for expert in range(self.experts[layer].layout.num_experts):
             matrices, biases = self.experts[layer].read(expert)
             matrices = {projection: matrix.to(self.device) for projection, matrix in matrices.items()}

@@ -46,25 +46,30 @@ def _clamp_codes(codes: Tensor, format: Format) -> Tensor:
     return codes.clamp_(0, 0x7E if format.scale == "e4m3" else 0xFD).to(torch.uint8)
 
 
-def round_matrix(matrix: Tensor, format: Format, global_scale: Tensor | None, searches: bool) -> Quantized:
-    """Quantize a finite [outputs, inputs], on its own device."""
+def round_matrix(
+    matrix: Tensor, format: Format, global_scale: Tensor | None, searches: bool, importance: Tensor | None = None
+) -> Quantized:
+    """Quantize a finite [outputs, inputs], on its own device. `importance` weighs each input's error in a search."""
     rows, width = matrix.shape
     codes = matrix.new_empty(rows, width // 2, dtype=torch.uint8)
     scales = matrix.new_empty(rows, width // format.block, dtype=torch.uint8)
     step = max(1, (_CPU_CHUNK if matrix.is_cpu else _GPU_CHUNK) // width)
+    weights = None if importance is None else importance.repeat(min(step, rows)).view(-1, format.block)
     for chunk, chunk_codes, chunk_scales in zip(*(t.split(step) for t in (matrix, codes, scales)), strict=True):
         blocks = chunk.to(torch.float32, memory_format=torch.contiguous_format).reshape(-1, format.block)
         sizes = blocks.abs()
         chosen = block_scales(sizes.amax(1), format, global_scale)
         if searches:
-            chosen = _search(sizes, chosen, format, global_scale)
+            chosen = _search(sizes, chosen, format, global_scale, None if weights is None else weights[: len(sizes)])
         scaled = torch.mul(blocks, element_multipliers(chosen, format, global_scale)[:, None], out=sizes)
         chunk_codes.view(-1).copy_(pack_nibbles(E2M1.encode(scaled.view(-1))))
         chunk_scales.view(-1).copy_(chosen)
     return Quantized(format, codes, scales, None, global_scale)
 
 
-def _search(sizes: Tensor, nearest: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+def _search(
+    sizes: Tensor, nearest: Tensor, format: Format, global_scale: Tensor | None, weights: Tensor | None
+) -> Tensor:
     """The candidate with the least squared error for each block. It overwrites `sizes`.
 
     Rounding a block once for each candidate would cost a hundred passes. Instead each value looks up a
@@ -73,7 +78,7 @@ def _search(sizes: Tensor, nearest: Tensor, format: Format, global_scale: Tensor
     to_level = element_multipliers(nearest, format, global_scale)[:, None]
     first_level = nearest[:, None].float().mul_(_LEVELS) if format.scale == "e4m3" else sizes.new_zeros(())
     levels = torch.add(first_level, sizes.mul_(to_level), alpha=_LEVELS_PER_UNIT, out=sizes).int()
-    errors = embedding_bag(levels, _error_table(format, sizes.device), mode="sum")
+    errors = embedding_bag(levels, _error_table(format, sizes.device), mode="sum", per_sample_weights=weights)
     # Errors are not negative, so their bits sort as they do; the lowest four carry the candidate's place.
     places = torch.arange(errors.shape[1], dtype=torch.int32, device=sizes.device)
     best = errors.view(torch.int32).bitwise_and_(-16).bitwise_or_(places).amin(1).bitwise_and_(15)
@@ -93,10 +98,20 @@ def _error_table(format: Format, device: torch.device) -> Tensor:
 
 
 def round_group(matrices: Sequence[Tensor], format: Format, searches: bool) -> list[Quantized]:
-    """Matrices that share a global scale: gate and up must, since stock vLLM reads only the gate's."""
+    """One matrix, or gate and up. Those must share a global scale, since stock vLLM reads only the gate's."""
     amax = max(map(largest_size, matrices))
     global_scale = global_scale_for(amax, format, searches, matrices[0].device)
-    return [round_matrix(matrix, format, global_scale, searches) for matrix in matrices]
+    importance = _guess_input_energy(*matrices) if searches and len(matrices) == 2 else None
+    return [round_matrix(matrix, format, global_scale, searches, importance) for matrix in matrices]
+
+
+def _guess_input_energy(gate: Tensor, up: Tensor) -> Tensor:
+    """A few input channels are far larger than the rest. Training leaves their columns larger in gate than in up.
+
+    On Granite this finds half of what knowing the energies would gain. Without such columns, it is nearly flat.
+    """
+    ratios = (gate.float().square().sum(0) / up.float().square().sum(0)).nan_to_num(1.0)
+    return (ratios / ratios.median()).nan_to_num(1.0).clamp(1, 5).square()
 
 
 def round_expert(matrices: dict[str, Tensor], format: Format, searches: bool) -> dict[str, Quantized]:

@@ -47,6 +47,16 @@ def test_the_search_finds_what_trying_every_scale_does(name):
     )
 
 
+def test_the_search_favours_inputs_that_the_gate_leans_on():
+    gate, up = random_matrix(512), random_matrix(512, seed=1)
+    up[:, 5::64] /= 2
+    energy = torch.ones(256).index_fill_(0, torch.arange(5, 256, 64), 50)
+    paired, _ = round_group([gate, up], WEIGHT_FORMATS["nvfp4"], searches=True)
+    (alone,) = round_group([gate], WEIGHT_FORMATS["nvfp4"], searches=True)
+    assert (squared_error(paired, gate) * energy).sum() < 0.8 * (squared_error(alone, gate) * energy).sum()
+    assert squared_error(paired, gate).sum() < 1.04 * squared_error(alone, gate).sum()
+
+
 @FORMATS
 @given(exponent=st.integers(-133, 120), spread=st.integers(0, 100), searches=st.booleans(), seed=st.integers(0, 99))
 def test_no_matrix_gets_a_nan_scale(name, exponent, spread, searches, seed):
