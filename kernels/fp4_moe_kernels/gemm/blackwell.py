@@ -91,4 +91,6 @@ class BlackwellGemm(GroupedGemm):
             step=256 if long_step else 128, widen=small and self.activations.name == "mxfp8",
         )  # fmt: skip
         options = {"num_warps": 8 if rows > 32 else 4, "num_stages": 3 if small else 4}
+        if not small and rows <= 32:  # else ptxas spills, to reach an occupancy that shared memory rules out
+            options["maxnreg"] = 168
         return Product(bind(_blackwell_gemm_kernel, plan, self.native, **options))
