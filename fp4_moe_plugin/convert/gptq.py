@@ -8,6 +8,8 @@ from fp4_moe_kernels.formats.rows import block_scales, element_multipliers
 from fp4_moe_kernels.formats.spec import Format
 from fp4_moe_plugin.convert.rounding import candidate_scales
 
+_REVISIONS = 2
+
 
 def gptq(weights: Tensor, hessians: Tensor, format: Format, global_scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """Packed codes and scale bytes for a batch of matrices.
@@ -19,10 +21,11 @@ def gptq(weights: Tensor, hessians: Tensor, format: Format, global_scales: Tenso
     order = _column_order(hessians.diagonal(dim1=1, dim2=2), format.block)
     batch = torch.arange(count, device=weights.device)[:, None]
     columns = weights.mT[batch, order].float()
-    spread = _error_spread(hessians[batch[..., None], order[:, :, None], order[:, None, :]])
-    errors = torch.empty_like(columns)
-    codes = torch.empty_like(columns, dtype=torch.uint8)
-    scales = codes.new_empty(count, inputs // format.block, outputs)
+    hessians = hessians[batch[..., None], order[:, :, None], order[:, None, :]]
+    spread = _error_spread(hessians)
+    errors, rounded = torch.empty_like(columns), torch.empty_like(columns)
+    scales = columns.new_empty(count, inputs // format.block, outputs, dtype=torch.uint8)
+    multipliers = torch.empty_like(scales, dtype=torch.float32)
     outer = None if global_scales is None else global_scales[:, None]
     for index, start in enumerate(range(0, inputs, format.block)):
         block = slice(start, start + format.block)
@@ -34,12 +37,12 @@ def gptq(weights: Tensor, hessians: Tensor, format: Format, global_scales: Tenso
         _, trial = _round_block(many, local, element_multipliers(candidates, format, outer))
         best = trial.square_().sum(1).view(count, outputs, -1).argmin(2, keepdim=True)
         scales[:, index] = candidates.view(count, outputs, -1).gather(2, best)[..., 0]
-        rounded, errors[:, block] = _round_block(wanted, local, element_multipliers(scales[:, index], format, outer))
-        codes[:, block] = E2M1.encode(rounded)
-    block_order = order[:, :: format.block] // format.block
-    return pack_nibbles(codes[batch, order.argsort()].mT).contiguous(), scales[
-        batch, block_order.argsort()
-    ].mT.contiguous()
+        multipliers[:, index] = element_multipliers(scales[:, index], format, outer)
+        rounded[:, block], errors[:, block] = _round_block(wanted, local, multipliers[:, index])
+    for _ in range(_REVISIONS):
+        _revise(rounded, columns, hessians, multipliers)
+    codes = pack_nibbles(E2M1.encode(rounded)[batch, order.argsort()].mT)
+    return codes.contiguous(), scales[batch, order[:, :: format.block].argsort()].mT.contiguous()
 
 
 def _column_order(energies: Tensor, block: int) -> Tensor:
@@ -60,10 +63,30 @@ def _error_spread(hessians: Tensor) -> Tensor:
 
 def _round_block(wanted: Tensor, spread: Tensor, multipliers: Tensor) -> tuple[Tensor, Tensor]:
     """[matrices, block, n] to E2M1 values, and to errors whose squares add up to the loss."""
-    steps = multipliers.reciprocal().masked_fill_(multipliers == 0, 0.0)
+    steps = _steps(multipliers)
     rounded, errors = torch.empty_like(wanted), torch.empty_like(wanted)
     for j in range(wanted.shape[1]):
         column = torch.baddbmm(wanted[:, j : j + 1], spread[:, j : j + 1, :j], errors[:, :j], alpha=-1)[:, 0]
         rounded[:, j] = E2M1.round(column * multipliers)
         torch.div(column.addcmul_(rounded[:, j], steps, value=-1), spread[:, j, j, None], out=errors[:, j])
     return rounded, errors
+
+
+def _revise(rounded: Tensor, columns: Tensor, hessians: Tensor, multipliers: Tensor) -> None:
+    """Round each column again, in place, now that all the others' errors are known. No step raises the loss."""
+    steps, size = _steps(multipliers), columns.shape[1] // multipliers.shape[1]
+    missing = columns - rounded * steps.repeat_interleave(size, dim=1)
+    for index, start in enumerate(range(0, columns.shape[1], size)):
+        rows = hessians[:, start : start + size]
+        gradients = rows @ missing
+        for j in range(start, start + size):
+            shortfall = gradients[:, j - start] / hessians[:, j, j, None]
+            values = E2M1.round(torch.addcmul(rounded[:, j], shortfall, multipliers[:, index]))
+            change = (values - rounded[:, j]).mul_(steps[:, index])
+            rounded[:, j] = values
+            missing[:, j] -= change
+            gradients.addcmul_(rows[:, :, j, None], change[:, None], value=-1)
+
+
+def _steps(multipliers: Tensor) -> Tensor:
+    return multipliers.reciprocal().masked_fill_(multipliers == 0, 0.0)

@@ -28,7 +28,7 @@ def quantize(
 
     format: `nvfp4`, `nvfp4_static`, `mxfp4`, `mxfp8` or `fp8`.
     global_scale: makes NVFP4 static. It is the encode multiplier G, usually 2688 / (largest value).
-    scale_rule: `rceil` (the default), `floor` or `even` for the MX formats; `max` (the default) or `4/6` for NVFP4.
+    scale_rule: `rceil` (the default), `floor` or `even` for MX; `max` (the default), `4/6` or `search` for NVFP4.
     layout: of the scales. `interleaved` is flat and padded with zeros, as cuBLAS and `torch._scaled_mm` take it.
     padded_columns: widens the result with zeros, to a multiple of the block size.
     """

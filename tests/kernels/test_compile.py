@@ -99,7 +99,7 @@ def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("sm_80", **QWEN, activations="nvfp4:4/6"),
+        Case("sm_80", **QWEN, activations="nvfp4:search"),
         Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16),
         Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
         Case("sm_100", **GPT_OSS, activations="bf16"),

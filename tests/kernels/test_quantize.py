@@ -16,6 +16,7 @@ RECIPES = [
     ("nvfp4", {}),
     ("nvfp4", {"global_scale": 37.3}),
     ("nvfp4", {"scale_rule": "4/6"}),
+    ("nvfp4", {"scale_rule": "search"}),
     ("nvfp4", {"scale_rule": "4/6", "global_scale": 37.3}),
     ("fp8", {}),
     *((name[:5], {"scale_rule": name[6:]}) for name in MX),
@@ -169,10 +170,12 @@ def test_the_error_is_bounded_by_the_row_maximum(x, format):
     assert (error <= x.float().abs().amax(1) * (0.26 if "fp4" in format else 1 / 16)).all()
 
 
-def test_four_or_six_lowers_the_error_of_ordinary_nvfp4():
+def test_trying_more_scales_lowers_the_error_of_ordinary_nvfp4():
     x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    plain, better = ((quantize(x, name).dequantize() - x.float()).norm() for name in ("nvfp4", "nvfp4:4/6"))
-    assert better < 0.95 * plain
+    plain, better, best = (
+        (quantize(x, "nvfp4", scale_rule=rule).dequantize() - x.float()).norm() for rule in ("max", "4/6", "search")
+    )
+    assert better < 0.95 * plain and best < 0.95 * better
     exact = torch.tensor([[4.0, 3, 2, 1.5, 1, 0.5, 0, -3] * 2])  # 3 is no code once 4 is scaled to 6
     assert torch.equal(quantize(exact, "nvfp4", global_scale=1.0, scale_rule="4/6").dequantize(), exact)
 

@@ -95,11 +95,13 @@ def quantize_torch(x: Tensor, format: Format, global_scale: Tensor | None = None
             row_scales = _nvfp4_row_scales(x, format)
         outer = global_scale if row_scales is None else row_scales.float().reciprocal()[:, None]
         scales = block_scales(amax, format, outer)
-        if format.scale_rule == "4/6":
+        if format.trials:
             assert outer is not None
-            four = E4M3.encode(outer * (amax * 0.25))
-            is_better = _rounding_error(blocks, four, format, outer) < _rounding_error(blocks, scales, format, outer)
-            scales = four.where(is_better, scales)
+            least = _rounding_error(blocks, scales, format, outer)
+            for top in format.trials:
+                trial = E4M3.encode(outer * (amax * (1 / top)))
+                error = _rounding_error(blocks, trial, format, outer)
+                scales, least = trial.where(error < least, scales), error.minimum(least)
         scaled = blocks * element_multipliers(scales, format, outer)[..., None]
         scales.masked_fill_(broken, E4M3_NAN if format.scale == "e4m3" else E8M0_NAN)
     else:
@@ -132,9 +134,9 @@ def element_multipliers(scales: Tensor, format: Format, global_scale: Tensor | N
 
 def _rounding_error(blocks: Tensor, scales: Tensor, format: Format, global_scale: Tensor) -> Tensor:
     """Each block's squared error. It is summed in integers, so the order of the sum cannot change a choice."""
-    size = (blocks.abs() * element_multipliers(scales, format, global_scale)[..., None]).clamp_(max=16)
-    steps = ((size - E2M1.round(size)) * 256).int()
-    return (steps * steps).sum(2).float() * E4M3.decode(scales).square()
+    size = blocks.abs().mul_(element_multipliers(scales, format, global_scale)[..., None]).clamp_(max=16)
+    steps = size.sub_(E2M1.round(size)).mul_(256).int()
+    return steps.mul_(steps).sum(2, dtype=torch.int32).float() * E4M3.decode(scales).square()
 
 
 def _nvfp4_row_scales(x: Tensor, format: Format) -> Tensor:

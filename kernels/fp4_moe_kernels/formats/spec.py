@@ -32,8 +32,13 @@ class Format:
 
     @property
     def row_range(self) -> float:
-        """What per-token NVFP4 scales a row's maximum to. With 4/6, both 256 * 6 and 384 * 4 reach it."""
-        return 1536.0 if self.scale_rule == "4/6" else NVFP4_RANGE
+        """What per-token NVFP4 scales a row's maximum to. 256 * 6 leaves room for the larger scales of a trial."""
+        return 1536.0 if self.trials else NVFP4_RANGE
+
+    @property
+    def trials(self) -> tuple[float, ...]:
+        """NVFP4 scales a block's maximum to 6. It also tries each of these, and keeps the first with least error."""
+        return {"4/6": (4.0,), "search": (4.0, 6.5, 5.75, 3.75, 4.25)}.get(self.scale_rule, ())
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -74,8 +79,8 @@ FORMATS = {
 }
 WEIGHT_FORMATS = ("nvfp4", "mxfp4")
 SCALE_RULES = {
-    "nvfp4": ("max", "4/6"),
-    "nvfp4_static": ("max", "4/6"),
+    "nvfp4": ("max", "4/6", "search"),
+    "nvfp4_static": ("max", "4/6", "search"),
     "mxfp4": ("rceil", "floor", "even"),
     "mxfp8": ("rceil", "floor"),
 }

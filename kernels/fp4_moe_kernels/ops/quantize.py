@@ -109,10 +109,13 @@ def scale_nvfp4(blocks: tl.tensor, global_ptr: tl.tensor, C: tl.constexpr) -> tu
         multiplier = tl.load(global_ptr)
         row_scale = tl.full((blocks.shape[0], 1, 1), 1.0, tl.float32) * tl.div_rn(1.0, multiplier)
     wanted = multiplier * (from_bits(amax) * (1 / C.format.element.largest))
-    if C.format.scale_rule == "4/6":
-        four = multiplier * (from_bits(amax) * 0.25)
-        is_better = rounding_error(blocks, four, multiplier, C) < rounding_error(blocks, wanted, multiplier, C)
-        wanted = tl.where(is_better, four, wanted)
+    TRIALS: tl.constexpr = len(C.format.trials)
+    if TRIALS > 0:
+        least = rounding_error(blocks, wanted, multiplier, C)
+        for i in tl.static_range(TRIALS):
+            trial = multiplier * (from_bits(amax) * (1 / C.format.trials[i]))
+            error = rounding_error(blocks, trial, multiplier, C)
+            wanted, least = tl.where(error < least, trial, wanted), tl.minimum(error, least)
     scale = round_to(wanted, SCALE, C.native)
     finite = amax < EXPONENT_BITS
     return (
