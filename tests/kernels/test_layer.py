@@ -107,6 +107,15 @@ def test_full_half_and_quarter_tiles(build, device, tokens):
 
 
 @hopper_only
+def test_the_narrower_teams_of_fp16(build, device):
+    weights = make_weights("nvfp4", 3, 256, 128, device, bias=torch.float16)
+    batch, subject = make_batch(weights, 220, top_k=1, dtype=torch.float16), build(weights, "bf16")
+    plan = subject.schedule(*batch).first.launch.plan
+    assert (plan.tile_rows, plan.team_rows) == (128, 64)
+    assert subject(*batch).any(1).all()
+
+
+@hopper_only
 @pytest.mark.parametrize("activations", ["fp8", "bf16", "nvfp4"])
 @pytest.mark.parametrize("activation", [SWIGLU_OAI, Activation("relu2", gated=False)], ids=["gated", "plain"])
 @pytest.mark.parametrize("long", ["first", "second"])

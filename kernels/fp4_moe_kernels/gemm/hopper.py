@@ -70,6 +70,8 @@ class HopperGemm(GroupedGemm):
 
     def _blocking(self, problem: Problem, workload: Workload) -> tuple[int, int, int, int]:
         """Teams, their weight rows, programs to an SM, and parts of K."""
+        if problem.tile_rows == 128 and workload.operand == torch.float16:
+            return 2, 64, 1, 1  # converting the weights from BF16 takes registers that wider teams would spill
         if problem.tile_rows > 16:
             return *_BLOCKING[problem.tile_rows], 1
         work, processors = workload.tiles * problem.n // 64, self.target.processors
