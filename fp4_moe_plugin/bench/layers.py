@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fp4_moe_kernels import ExpertWeights
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, compare
 from fp4_moe_kernels.formats.spec import FORMATS, NVFP4_RANGE
-from fp4_moe_kernels.layer import TritonLayer
-from fp4_moe_kernels.reference import ReferenceLayer
-from fp4_moe_kernels.selfcheck import KernelMismatchError, compare
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.bench.report import Timing

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fp4_moe_kernels import TokenFormat, pack_messages, quantize
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError
 from fp4_moe_kernels.formats.spec import get_format
-from fp4_moe_kernels.selfcheck import KernelMismatchError
 from fp4_moe_plugin.bench.report import Timing
 from fp4_moe_plugin.bench.shapes import Shape
 from fp4_moe_plugin.bench.timing import Machine, microseconds

@@ -1,6 +1,7 @@
 """FP4 mixture-of-experts kernels. This package needs only PyTorch and Triton."""
 
 from fp4_moe_kernels.activation import SWIGLU, SWIGLU_OAI, Activation
+from fp4_moe_kernels.backends.selfcheck import Usage
 from fp4_moe_kernels.exchange import Exchange, Received
 from fp4_moe_kernels.experts import Fp4Experts
 from fp4_moe_kernels.formats.arena import ScaleArena
@@ -16,7 +17,6 @@ from fp4_moe_kernels.formats.rows import Quantized
 from fp4_moe_kernels.formats.weights import ExpertWeights, Projection
 from fp4_moe_kernels.messages import pack_messages, unpack_messages
 from fp4_moe_kernels.quantizer import quantize
-from fp4_moe_kernels.selfcheck import Usage
 
 __all__ = [
     "SWIGLU",

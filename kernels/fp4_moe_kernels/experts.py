@@ -7,6 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels.activation import SWIGLU, Activation
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape
+from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_fault
 from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -14,11 +18,7 @@ from fp4_moe_kernels.gemm.base import GroupedGemm
 from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
 from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
-from fp4_moe_kernels.layer import TritonLayer
 from fp4_moe_kernels.ops.quantize import MAX_WIDTH
-from fp4_moe_kernels.reference import ReferenceLayer
-from fp4_moe_kernels.schedule import LayerShape
-from fp4_moe_kernels.selfcheck import KernelMismatchError, Usage, find_fault
 from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
 
 GEMMS = ("auto", "portable")

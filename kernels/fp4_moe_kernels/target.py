@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
-BACKENDS = ("auto", "triton", "torch")
+BACKENDS = ("auto", "triton", "cpu", "torch")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def uses_triton(backend: str, target: Target) -> bool:
         raise ValueError(f"Unknown backend {backend!r}. Use one of: {', '.join(BACKENDS)}.")
     if backend == "triton" and not target.is_gpu and not triton.knobs.runtime.interpret:
         raise ValueError(
-            "The triton backend needs a GPU. On a CPU use the torch backend, "
+            "The triton backend needs a GPU. On a CPU use the cpu backend, "
             "or set TRITON_INTERPRET=1 before Python starts."
         )
     return backend == "triton" or (backend == "auto" and target.is_gpu)

@@ -5,14 +5,14 @@ import contextlib
 import pytest
 
 from fp4_moe_kernels import SWIGLU
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape, schedule_for
+from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.backends.selfcheck import compare
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
 from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
-from fp4_moe_kernels.layer import TritonLayer
-from fp4_moe_kernels.reference import ReferenceLayer
-from fp4_moe_kernels.schedule import LayerShape, schedule_for
-from fp4_moe_kernels.selfcheck import compare
 from fp4_moe_kernels.target import Target, target_of
 
 # Few processors, so that each persistent program of the emulated Hopper takes several units of work.

@@ -7,13 +7,13 @@ import torch
 
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts, Usage
 from fp4_moe_kernels import experts as experts_module
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, find_fault
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
-from fp4_moe_kernels.layer import TritonLayer
-from fp4_moe_kernels.schedule import LayerShape, distinct_batches, schedule_for
-from fp4_moe_kernels.selfcheck import KernelMismatchError, find_fault
 from fp4_moe_kernels.target import Target
 from support import oracle
 from support.cases import make_batch, make_weights

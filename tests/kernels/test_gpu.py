@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Fp4Experts, Usage
+from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.backends.selfcheck import compare
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_kernels.reference import ReferenceLayer
-from fp4_moe_kernels.selfcheck import compare
 from support.cases import make_batch, make_weights, poisoned_memory
 
 pytestmark = pytest.mark.gpu

@@ -134,8 +134,8 @@ def test_split_k(build, device, activations, activation, long):
 @pytest.mark.parametrize("changes", [{"group": 2}, {"tile_rows": 256}])
 def test_the_tilings_of_very_large_experts(build, device, monkeypatch, changes):
     """Shapes that choose these themselves are too slow to emulate."""
+    from fp4_moe_kernels.backends.gpu.schedule import schedule_for
     from fp4_moe_kernels.gemm import hopper
-    from fp4_moe_kernels.schedule import schedule_for
 
     if "group" in changes:
         bind = hopper.bind

@@ -1,5 +1,6 @@
 """The PyTorch layer against the naive one."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts, reference
+from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts
+from fp4_moe_kernels.backends import reference
 from support import oracle
 from support.cases import ACTIVATIONS, make_batch, make_weights
+
+Reference = functools.partial(Fp4Experts, backend="torch")
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
@@ -19,7 +23,7 @@ from support.cases import ACTIVATIONS, make_batch, make_weights
 def test_every_format(format, activations, dtype):
     weights = make_weights(format, 6, 160, 96, bias=dtype)
     batch = make_batch(weights, 9, 3, dtype)
-    got = Fp4Experts(weights, activations, activation=SWIGLU_OAI)(*batch)
+    got = Reference(weights, activations, activation=SWIGLU_OAI)(*batch)
     assert got.dtype == dtype
     oracle.assert_rows_close(got, oracle.moe(weights, activations, *batch, SWIGLU_OAI), torch.finfo(dtype).eps / 2)
 
@@ -37,7 +41,7 @@ def test_any_size_and_routing(blocks, tokens, activations, gated, seed):
     ids = torch.randint(-2, 7, gates.shape, generator=torch.Generator().manual_seed(seed))
     gates = gates.where((ids >= 0) & (ids < 5), torch.nan)
     activation = SWIGLU if gated else Activation("relu2", gated=False)
-    got = Fp4Experts(weights, activations, activation=activation)(x, gates, ids)
+    got = Reference(weights, activations, activation=activation)(x, gates, ids)
     oracle.assert_rows_close(got, oracle.moe(weights, activations, x, gates, ids, activation))
 
 
@@ -60,7 +64,7 @@ def test_gate_and_up_keep_their_own_global_scales(ratio):
     weights = make_weights()
     weights = replace(weights, up=replace(weights.up, global_scales=weights.gate.global_scales * ratio))
     batch = make_batch(weights, 4)
-    oracle.assert_rows_close(Fp4Experts(weights)(*batch), oracle.moe(weights, "bf16", *batch))
+    oracle.assert_rows_close(Reference(weights)(*batch), oracle.moe(weights, "bf16", *batch))
 
 
 @pytest.mark.parametrize("activations", ["nvfp4", "mxfp4", "fp8"])
@@ -71,23 +75,23 @@ def test_small_and_large_rows_lose_the_same_share(activations):
     errors = []
     for size in (1e-4, 1, 1e4):
         batch = x * size, gates, ids
-        got = Fp4Experts(weights, activations, activation=relu2)(*batch)
+        got = Reference(weights, activations, activation=relu2)(*batch)
         errors.append(oracle.row_errors(got, oracle.moe(weights, "bf16", *batch, relu2)).mean())
     assert max(errors) < 1.25 * min(errors)
 
 
 def test_only_routed_experts_are_decoded(monkeypatch):
     weights = make_weights(experts=8)
-    experts, decoded = Fp4Experts(weights), []
-    decode = experts.layer._decode
-    monkeypatch.setattr(experts.layer, "_decode", lambda m, e, *rest: decoded.append(e) or decode(m, e, *rest))
+    experts, decoded = Reference(weights), []
+    decode = reference.Linear.decode
+    monkeypatch.setattr(reference.Linear, "decode", lambda self, e: decoded.append(e) or decode(self, e))
     experts(*make_batch(weights, 2)[:2], torch.tensor([[5, 2], [-1, 5]]))
-    assert decoded == [2, 5, 2, 5]
+    assert decoded == [2, 5] * 3
 
 
 def test_a_batch_in_chunks_gives_the_same_bytes(monkeypatch):
     weights = make_weights()
-    experts, batch = Fp4Experts(weights, "nvfp4", batch_invariant=True), make_batch(weights, 258)
+    experts, batch = Reference(weights, "nvfp4", batch_invariant=True), make_batch(weights, 258)
     whole = experts(*batch)
     monkeypatch.setattr(reference, "_CHUNK_VALUES", 1)
     assert torch.equal(experts(*batch), whole)

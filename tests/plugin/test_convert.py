@@ -203,7 +203,7 @@ def test_calibration_declares_w4a4_and_gives_every_expert_input_scales(cli, sour
     per_token, static = (load_experts(tmp_path / "out", activations=name) for name in ("auto", "nvfp4_static"))
     assert per_token.activations == "nvfp4"
     # Inputs are normalized, so their largest is a few units: the scale leaves 16 times that.
-    assert 16 * 2 < 2688 / static.layer.first.input_scale < 16 * 6
+    assert 16 * 2 < 2688 / static.layer.input_scale < 16 * 6
     batch = make_batch(make_weights(experts=8), 8)
     oracle.assert_rows_close(static(*batch), load_experts(source, activations="bf16")(*batch), 0.4)
 

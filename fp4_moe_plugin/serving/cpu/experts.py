@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
-from fp4_moe_kernels.reference import local_experts
+from fp4_moe_kernels.backends.base import local_experts
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
 from fp4_moe_plugin.dense_moe import Expert, dense_moe
 from fp4_moe_plugin.serving.internals import activation_of

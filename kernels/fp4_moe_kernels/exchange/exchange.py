@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fp4_moe_kernels.backends.base import local_experts
 from fp4_moe_kernels.exchange.received import Received, sort_by_group, unpack_groups
 from fp4_moe_kernels.exchange.transports import AllToAll, Collective, OneSided, Ranks, Tokens
 from fp4_moe_kernels.experts import Fp4Experts
@@ -19,7 +20,6 @@ from fp4_moe_kernels.ops.combine import plan_combine
 from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.route import Experts, Routing
 from fp4_moe_kernels.quantizer import static_multiplier
-from fp4_moe_kernels.reference import local_experts
 from fp4_moe_kernels.target import launching_on, target_of, uses_triton
 
 
@@ -126,7 +126,7 @@ class Exchange:
         results = []
         for first in range(0, total, self.capacity):
             part, slots = slice(first, first + self.capacity), min(self.capacity, total - first)
-            tokens = Tokens(x[part], experts.layer.first.input_scale, topk_ids[part], topk_weights[part].float())
+            tokens = Tokens(x[part], experts.layer.input_scale, topk_ids[part], topk_weights[part].float())
             inbox, ids, weights = self._deliver(tokens, slots)
             with launching_on(self.device):
                 partial = experts.layer.forward(Messages(format, inbox, x.dtype), weights, ids, self.expert_map)

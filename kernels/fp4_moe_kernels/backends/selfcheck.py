@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fp4_moe_kernels.backends.base import Layer, local_experts
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.formats.message import Messages, TokenFormat, pack_torch
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE
 from fp4_moe_kernels.formats.weights import ExpertWeights
-from fp4_moe_kernels.layer import TritonLayer
-from fp4_moe_kernels.reference import ReferenceLayer, local_experts
-from fp4_moe_kernels.schedule import LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.synthetic import random_weights
 
 # Relative to the norm of each row, and of all rows. Rounding to BF16 alone gives about 0.002.
@@ -42,7 +43,7 @@ class Usage:
 
 
 def compare(
-    layer: TritonLayer,
+    layer: Layer,
     reference: ReferenceLayer,
     x: Tensor,
     topk_weights: Tensor,
@@ -56,24 +57,15 @@ def compare(
     The second half starts from the kernels' own activations. End to end, a last bit's difference before
     requantizing grows to a few percent, which would hide real faults.
     """
-    trace: list = []
     source: Tensor | Messages = x
     if message is not None:
-        packed = pack_torch(message, x, topk_ids, layer.first.input_scale)
+        packed = pack_torch(message, x, topk_ids, layer.input_scale)
         source = Messages(message, pad(packed, (0, message.slot_size - message.msg_size)), x.dtype)
-    out = layer(source, topk_weights, topk_ids, expert_map, trace)
-    ((rows, routing),) = trace
-    places = torch.arange(topk_ids.numel(), device=x.device) if routing.tiles is None else routing.row_of_pair
-    experts = local_experts(topk_ids[tokens], layer.shape.num_experts, expert_map)
+    hidden, out = layer.halves(source, topk_weights, topk_ids, expert_map, tokens)
+    experts = local_experts(topk_ids[tokens], layer.num_experts, expert_map)
     live = experts.flatten() >= 0
-    rows = rows[places.view_as(topk_ids)[tokens].flatten() * live]
-    if rows.ndim == 3:  # K was split, and the kernel that requantizes has yet to add and activate
-        activation, sums = layer.shape.activation, rows.sum(1)
-        gate, up = sums.unflatten(1, (-1, 2, 8)).unbind(2) if activation.gated else (None, sums)
-        rows = activation(gate, up).flatten(1).to(x.dtype)
-    columns = layer.column_order.argsort()[: layer.shape.intermediate].to(x.device)
-    hidden = rows[:, columns].where(live[:, None], 0.0)
-    slack = _FP8_SLACK if x.is_cuda and layer.shape.gemm.activations.name == "fp8" else 1
+    hidden = hidden.where(live[:, None], 0.0)
+    slack = _FP8_SLACK if x.is_cuda and reference.activations.name == "fp8" else 1
     require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live], slack)
     require_close("second", out[tokens], reference.output(hidden, topk_weights[tokens], experts), slack)
     return out
