@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from fp4_moe_kernels import Activation
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape
-from fp4_moe_kernels.experts import best_gemm, check_sizes
+from fp4_moe_kernels.experts import best_gemm, cpu_kernel_for, check_sizes
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout
@@ -122,7 +122,8 @@ def _describe(scheme: Scheme, layout: LayerLayout, biased: bool, count: int, top
     rows = [["  auto chooses, on", "activations", "kernel"]]
     for name, target in _TARGETS.items():
         activations, _ = choose_activations("auto", scheme, target)
-        kernel = best_gemm(target, FORMATS[scheme.weights], get_format(activations)).name if target.is_gpu else "torch"
+        format = get_format(activations)
+        kernel = best_gemm(target, FORMATS[scheme.weights], format).name if target.is_gpu else cpu_kernel_for(format)
         rows.append([f"  {name}", activations, kernel])
     yield from table_lines(rows)
 

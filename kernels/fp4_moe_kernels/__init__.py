@@ -1,4 +1,4 @@
-"""FP4 mixture-of-experts kernels. This package needs only PyTorch and Triton."""
+"""FP4 mixture-of-experts kernels. This package needs only PyTorch, Triton and Numba."""
 
 from fp4_moe_kernels.activation import SWIGLU, SWIGLU_OAI, Activation
 from fp4_moe_kernels.backends.selfcheck import Usage

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels.activation import SWIGLU, Activation
+from fp4_moe_kernels.backends.base import Layer
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape
 from fp4_moe_kernels.backends.reference import ReferenceLayer
-from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_fault
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_cpu_fault, find_fault
 from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -31,7 +32,7 @@ class Fp4Experts(nn.Module):
 
     activations: the format that the inputs of both GEMMs are quantized to, perhaps with a scale rule: `nvfp4:4/6`.
     activation: the function between the GEMMs.
-    backend: `triton`, `torch`, or `auto` for Triton on a GPU and PyTorch on a CPU.
+    backend: `triton`, `cpu`, `torch` (the slow reference), or `auto` for `triton` on a GPU and `cpu` on a CPU.
     gemm: `portable` passes over the GEMM that is written for this GPU.
     usage: the calls that the self-check should rehearse.
     batch_invariant: a token gets the same bytes in any batch, at some cost to the smallest batches.
@@ -57,18 +58,22 @@ class Fp4Experts(nn.Module):
         self.weight_format, self.activations, self.activation_format = weights.format, activations, format
         self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
         self.device, self.weights_inputs = weights.device, weights_inputs
-        self.layer: TritonLayer | ReferenceLayer
+        self.layer: Layer
         if uses_triton(backend, target):
             best = best_gemm(target, FORMATS[weights.format], format, gemm)
             shape = LayerShape(best, self.hidden, self.intermediate, self.num_experts, activation, batch_invariant)
             with launching_on(self.device):
                 self.layer = TritonLayer(weights, _checked(shape, usage, weights))
+        elif _uses_cpu_kernels(backend, weights, format, activation, usage):
+            from fp4_moe_kernels.backends.cpu.layer import CpuLayer  # a GPU's server need not import Numba
+
+            self.layer = CpuLayer(weights, activation, format)
         else:
             self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
 
     @property
     def kernel(self) -> str:
-        """`hopper`, `blackwell`, `portable` or `torch`."""
+        """`hopper`, `blackwell`, `portable`, `cpu` or `torch`."""
         return self.layer.name
 
     def extra_repr(self) -> str:
@@ -114,7 +119,12 @@ class Fp4Experts(nn.Module):
         check_sizes(self.num_experts, self.hidden, self.intermediate, shape[1])
         if topk_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}.")
-        if x.dtype not in (torch.bfloat16, torch.float16) and (x.dtype, self.kernel) != (torch.float32, "torch"):
+        if expert_map is not None and (expert_map.ndim != 1 or expert_map.dtype not in (torch.int32, torch.int64)):
+            raise ValueError(
+                f"expert_map must be int32 or int64 [ids], not {expert_map.dtype} {list(expert_map.shape)}."
+            )
+        takes_fp32 = self.kernel in ("cpu", "torch")
+        if x.dtype not in (torch.bfloat16, torch.float16) and not (takes_fp32 and x.dtype == torch.float32):
             raise ValueError(f"x must be bfloat16 or float16, not {x.dtype}.")
         for tensor in (x, topk_weights, topk_ids, expert_map):
             if tensor is not None and tensor.device != self.device:
@@ -134,6 +144,32 @@ def best_gemm(target: Target, weights: Format, activations: Format, choice: str 
     if choice == "auto" and target.has_fp4_cores and BlackwellGemm.takes(weights, activations):
         return BlackwellGemm(target, weights, activations)
     return PortableGemm(target, weights, activations)
+
+
+def cpu_kernel_for(activations: Format) -> str:
+    """`fp8` rounds each weight to E4M3, which integer dot products cannot do."""
+    return "torch" if activations.name == "fp8" else "cpu"
+
+
+def _uses_cpu_kernels(
+    backend: str, weights: ExpertWeights, activations: Format, activation: Activation, usage: Usage
+) -> bool:
+    """Whether they are asked for, take this format, and pass the self-check."""
+    if backend == "torch":
+        return False
+    if weights.device.type != "cpu":
+        raise ValueError(f"The cpu backend needs its weights on the CPU, not on {weights.device}. Use backend auto.")
+    if cpu_kernel_for(activations) != "cpu":
+        return False
+    bias = None if weights.up.bias is None else weights.up.bias.dtype
+    fault = find_cpu_fault(weights.format, activations, activation, usage, bias)
+    if fault is not None:
+        warnings.warn(
+            f"The cpu kernels failed their self-check, so the far slower reference is used: {fault}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return fault is None
 
 
 def _checked(shape: LayerShape, usage: Usage, weights: ExpertWeights) -> LayerShape:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fp4_moe_kernels.activation import Activation
 from fp4_moe_kernels.backends.base import Layer, local_experts
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.formats.message import Messages, TokenFormat, pack_torch
-from fp4_moe_kernels.formats.spec import NVFP4_RANGE
+from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.synthetic import random_weights
 
@@ -88,22 +89,58 @@ def find_fault(shape: LayerShape, usage: Usage, bias: torch.dtype | None, device
     experts exist, with random weights, and no pair is routed to the others.
     """
     gemm, generator = shape.gemm, torch.Generator(device).manual_seed(0)
-    weights = random_weights(
-        gemm.weights.name, min(_EXPERTS, shape.num_experts), shape.hidden, shape.intermediate, generator,
-        gated=shape.activation.gated, bias=bias, input_scales=(NVFP4_RANGE / 8, NVFP4_RANGE / 64),
-    )  # fmt: skip
+    sizes = min(_EXPERTS, shape.num_experts), shape.hidden, shape.intermediate
+    weights = _trial_weights(gemm.weights.name, sizes, shape.activation, bias, generator)
     reference = ReferenceLayer(weights, shape.activation, gemm.activations)
     call = usage.top_k, usage.num_ids or shape.num_experts, usage.dtype
     batches = [1, 17] if usage.max_tokens is None else distinct_batches(shape, usage.max_tokens, *call)
+    tile_rows = {tokens: schedule_for(shape, tokens, *call).dispatch.tile_rows for tokens in batches}
+    return _rehearse(TritonLayer(weights, shape), reference, weights, tile_rows, usage, generator)
+
+
+@functools.cache
+def find_cpu_fault(
+    weight_format: str, activations: Format, activation: Activation, usage: Usage, bias: torch.dtype | None
+) -> str | None:
+    """Why the `cpu` backend cannot be used for such a layer, or None.
+
+    One compiled kernel serves every shape and batch, so a small layer runs the very code that will serve.
+    """
+    from fp4_moe_kernels.backends.cpu.layer import CpuLayer  # a GPU's server need not import Numba
+    from fp4_moe_kernels.backends.cpu.product import TILE_ROWS
+
+    generator = torch.Generator("cpu").manual_seed(0)
+    weights = _trial_weights(weight_format, (_EXPERTS, 160, 96), activation, bias, generator)
+    layer = CpuLayer(weights, activation, activations)
+    reference = ReferenceLayer(weights, activation, activations)
+    tile_rows = dict.fromkeys([1, 2 * TILE_ROWS // usage.top_k], TILE_ROWS)
+    return _rehearse(layer, reference, weights, tile_rows, usage, generator)
+
+
+def _trial_weights(
+    format: str, sizes: tuple[int, int, int], activation: Activation, bias: torch.dtype | None, generator: torch.Generator
+) -> ExpertWeights:
+    """sizes: experts, hidden and intermediate."""
+    input_scales = NVFP4_RANGE / 8, NVFP4_RANGE / 64
+    return random_weights(format, *sizes, generator, gated=activation.gated, bias=bias, input_scales=input_scales)
+
+
+def _rehearse(
+    layer: Layer,
+    reference: ReferenceLayer,
+    weights: ExpertWeights,
+    tile_rows: dict[int, int],
+    usage: Usage,
+    generator: torch.Generator,
+) -> str | None:
+    """The first fault, or None. `tile_rows` holds each batch size to try, with the rows of its tiles."""
     expert_map = None
     if usage.num_ids is not None:
-        expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=device)
-        expert_map[shape.num_experts :] = -1
-    layer = TritonLayer(weights, shape)
-    message = TokenFormat.of(gemm.activations, shape.hidden, usage.top_k) if usage.from_exchange else None
-    for tokens in batches:
-        tile_rows = schedule_for(shape, tokens, *call).dispatch.tile_rows
-        x, topk_weights, ids = _case(weights, tokens, tile_rows, usage, generator)
+        expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=weights.device)
+        expert_map[layer.num_experts :] = -1
+    message = TokenFormat.of(reference.activations, weights.hidden, usage.top_k) if usage.from_exchange else None
+    for tokens, rows in tile_rows.items():
+        x, topk_weights, ids = _case(weights, tokens, rows, usage, generator)
         try:
             compare(layer, reference, x, topk_weights, ids, expert_map, (ids >= 0).any(1), message)
         except torch.OutOfMemoryError:

@@ -1,0 +1,54 @@
+"""The memory that the kernels work in."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fp4_moe_kernels.backends.cpu.kernel import PHASES, TILE_FIELDS, Scratch
+from fp4_moe_kernels.backends.cpu.product import TILE_ROWS, Rows, row_bytes
+from fp4_moe_kernels.backends.cpu.team import PROGRESS_SIZE
+from fp4_moe_kernels.backends.cpu.vectors import LANES
+
+_CACHE_LINE = 64
+_MOST_SUMS = 2**26  # FP32 values. A larger batch goes in parts
+_ROWS_PER_EXPERT = 256  # more to a part gain nothing
+
+
+def allocate(dtype: DTypeLike, *shape: int) -> np.ndarray:
+    """Uninitialized, from the start of a cache line. Unlike PyTorch, NumPy asks Linux for huge pages."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _CACHE_LINE, dtype=np.uint8)
+    skip = -raw.ctypes.data % _CACHE_LINE
+    return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+@functools.lru_cache(maxsize=8)
+def scratch_for(
+    caller: int, threads: int, num_experts: int, hidden: int, intermediate: int, is_wide: bool
+) -> Scratch:
+    """All layers of one shape share this, when the same Python thread calls them. Only pages in use take memory."""
+    widest = max(hidden, 2 * intermediate)
+    pairs = min(_MOST_SUMS // widest, _ROWS_PER_EXPERT * num_experts)
+
+    def rows(width: int) -> Rows:
+        return Rows(blocks=allocate(np.uint8, pairs, row_bytes(width, is_wide)), scales=allocate(np.float32, pairs))
+
+    return Scratch(
+        tokens=rows(hidden),
+        activated=rows(intermediate),
+        sums=allocate(np.float32, pairs, widest + LANES),  # each GEMM's result in turn, padded against cache conflicts
+        row_of_pair=allocate(np.int64, pairs),  # -1 for a pair with no expert here
+        token_of_row=allocate(np.int64, pairs),
+        pair_of_row=allocate(np.int64, pairs),
+        every_row=np.arange(pairs, dtype=np.int64),
+        tiles=allocate(np.int64, num_experts + pairs // TILE_ROWS, len(TILE_FIELDS)),
+        next_row=allocate(np.int64, num_experts),
+        progress=allocate(np.int64, len(PHASES), PROGRESS_SIZE),
+        values=allocate(np.float32, threads, widest),  # this and the next three: each thread's own
+        block_scales=allocate(np.float32, threads, widest),
+        starts=allocate(np.int64, threads, TILE_ROWS),
+        totals=allocate(np.float32, threads, TILE_ROWS * LANES),
+        worked=allocate(np.float64, 1),
+    )

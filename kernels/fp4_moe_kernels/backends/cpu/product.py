@@ -1,0 +1,167 @@
+"""Rows of activations times FP4 weights, and the layouts of both.
+
+A *strip* is 16 outputs of one expert, stored as consecutive blocks. Each block is decoded once, and stays in
+registers while a whole tile of rows passes by.
+
+A block of a row is 16 signed bytes and two FP32 numbers: the worth of one unit of its dot product, and the
+correction that takes the weights' offset out. An FP4 element is one byte. A wider one is a 16-bit integer relative
+to its block's largest, and such a *wide* block ends with the 16 high bytes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4_moe_kernels.backends.cpu.compiler import inlined, outlined
+from fp4_moe_kernels.backends.cpu.dots import BLOCK_BYTES, WEIGHT_OFFSET, decode_block, dot, dot_times_256, store_values
+from fp4_moe_kernels.backends.cpu.floats import round_to_integer, size_bits
+from fp4_moe_kernels.backends.cpu.vectors import (
+    LANES,
+    at_least,
+    floats,
+    from_bits,
+    ints,
+    load_floats,
+    load_one_float,
+    load_uint8,
+    max_across,
+    multiply_add,
+    prefetch,
+    store_floats,
+    store_one_float,
+    sum_across,
+    where,
+)
+from fp4_moe_kernels.formats.codes import FP32_EXPONENT_BITS
+from fp4_moe_kernels.formats.spec import Format
+from fp4_moe_kernels.formats.window import WIDE_WINDOW
+
+TILE_ROWS = 64
+
+# Byte offsets in a block of a row, and its two sizes.
+_UNIT = 16
+_CORRECTION = 20
+_HIGH_BYTES = 24
+_NARROW_BYTES = 24
+_WIDE_BYTES = 40
+
+_LEAST_SCALE_BITS = WIDE_WINDOW.least_bits
+_PREFETCH_BYTES = 2048
+
+
+class Weights(NamedTuple):
+    """One GEMM's weights, as `encode_weights` lays them out.
+
+    codes, scales: uint8 [experts, strips, bytes]. row_scales: FP32 [experts, outputs]. bias: likewise, or empty.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    row_scales: np.ndarray
+    bias: np.ndarray
+
+
+class Rows(NamedTuple):
+    """One GEMM's input. blocks: uint8 [rows, `row_bytes`]. scales: FP32 [rows]."""
+
+    blocks: np.ndarray
+    scales: np.ndarray
+
+
+def encode_weights(format: Format, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `Encoder` of a `Matrix`: each strip's 32-bit words of codes, and its scale bytes, are transposed."""
+    codes, scales, row_units = WIDE_WINDOW.fit(codes, scales, format)
+    codes, scales = (part.unflatten(1, (-1, LANES)).mT.flatten(2) for part in (codes.view(torch.int32), scales))
+    return codes.view(torch.uint8), scales, row_units
+
+
+def row_bytes(width: int, is_wide: bool) -> int:
+    """An odd number of cache lines, so that the rows of a tile spread over the cache's sets."""
+    size = width // LANES * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
+    return (size // 64 + 1 | 1) * 64
+
+
+@outlined
+def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, blocks: np.ndarray) -> None:
+    """What `quantize_row` left, as one row of `Rows.blocks`."""
+    for block in range(len(elements) // LANES):
+        x = load_floats(elements, block * LANES)
+        if is_wide:
+            start = block * _WIDE_BYTES
+            largest = max_across(size_bits(x))
+            is_finite = largest < FP32_EXPONENT_BITS
+            # The largest value comes to 2^14 or more, but stays under 127.5 * 2^8 so that its high byte fits.
+            step_exponent = at_least(((largest + (1 << 16)) >> 23) - 14, 2)
+            values = ints(round_to_integer(where(is_finite, x * from_bits((254 - step_exponent) << 23), 0)))
+            store_values(blocks, start + _HIGH_BYTES, (values + 128) >> 8)
+            step = where(is_finite, from_bits(step_exponent << 23), np.nan)
+        else:
+            start = block * _NARROW_BYTES
+            values = ints(x * 2)
+            step = floats(0.5)
+        unit = step * 0.5 * block_scales[block]  # the decoded weights are doubled
+        store_values(blocks, start, values)
+        store_one_float(blocks, start + _UNIT, unit)
+        store_one_float(blocks, start + _CORRECTION, unit * floats(sum_across(values) * -WEIGHT_OFFSET))
+
+
+@inlined
+def _add_strip(
+    codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray, starts: np.ndarray, is_wide: bool, totals: np.ndarray
+) -> None:
+    """Add one strip's products to `totals`, 16 for each row. `starts` holds the rows' first bytes in `blocks`."""
+    num_blocks = len(codes) // BLOCK_BYTES
+    scale_shift = 0 if len(scales) == num_blocks * LANES else 1  # two blocks of MXFP4 share their scales
+    for block in range(num_blocks):
+        prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
+        prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + 64)
+        weights = decode_block(codes, block * BLOCK_BYTES)
+        scale = from_bits((load_uint8(scales, (block >> scale_shift) * LANES) << 20) + _LEAST_SCALE_BITS)
+        for row in range(len(starts)):
+            start = starts[row] + block * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
+            dots = dot(weights, blocks, start)
+            if is_wide:
+                dots = dots + dot_times_256(weights, blocks, start + _HIGH_BYTES)
+            unit = load_one_float(blocks, start + _UNIT)
+            product = multiply_add(floats(dots), unit, load_one_float(blocks, start + _CORRECTION))
+            store_floats(totals, row * LANES, multiply_add(product, scale, load_floats(totals, row * LANES)))
+
+
+@outlined
+def multiply_tile(
+    weights: Weights,
+    expert: int,
+    strips: range,
+    rows: Rows,
+    sources: np.ndarray,
+    is_wide: bool,
+    out: np.ndarray,
+    starts: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """out[i, the strips' outputs] = rows[sources[i]] @ the expert's weights + its bias, for up to `TILE_ROWS` rows.
+
+    Every sum runs over the blocks in order, so a row's result does not depend on the rest of the batch.
+    starts, totals: scratch memory, int64 [TILE_ROWS] and FP32 [TILE_ROWS * 16].
+    """
+    starts = starts[: len(sources)]
+    for row in range(len(sources)):
+        starts[row] = sources[row] * rows.blocks.shape[1]
+    for strip in strips:
+        column = strip * LANES
+        for row in range(len(sources)):
+            store_floats(totals, row * LANES, floats(0))
+            prefetch(out[row], column)
+        codes = weights.codes[expert, strip]
+        scales = weights.scales[expert, strip]
+        if is_wide:  # a constant in each call, so that each gets a loop of its own
+            _add_strip(codes, scales, rows.blocks, starts, True, totals)
+        else:
+            _add_strip(codes, scales, rows.blocks, starts, False, totals)
+        row_scales = load_floats(weights.row_scales[expert], column)
+        bias = load_floats(weights.bias[expert], column) if len(weights.bias) else floats(0)
+        for row in range(len(sources)):
+            result = load_floats(totals, row * LANES) * row_scales * rows.scales[sources[row]]
+            store_floats(out[row], column, result + bias)

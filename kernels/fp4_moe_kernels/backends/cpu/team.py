@@ -1,0 +1,125 @@
+"""Sharing a kernel's work among threads.
+
+The threads are PyTorch's own OpenMP team. They spin for a while after each of its operations, so a second pool
+would have to fight them for the cores. A kernel enters the team once. Inside, threads claim work as they go, and
+wait only for work that is under way, never for a thread that has not arrived.
+"""
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from fp4_moe_kernels.backends.cpu.compiler import call, inlined, operation
+from fp4_moe_kernels.backends.cpu.vectors import I8, I32
+
+for _name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_wtime", "sched_yield"):
+    binding.add_symbol(_name, ctypes.cast(getattr(ctypes.CDLL(None), _name), ctypes.c_void_p).value)
+
+thread_number = types.ExternalFunction("omp_get_thread_num", types.int32())
+team_size = types.ExternalFunction("omp_get_num_threads", types.int32())
+seconds = types.ExternalFunction("omp_get_wtime", types.float64())
+_yield_core = types.ExternalFunction("sched_yield", types.int32())
+
+# A phase of work has an int64 array of this size, zeroed beforehand. Each counter has a cache line to itself.
+PROGRESS_SIZE = 16
+_CLAIMED = 0
+_DONE = 8
+_SPINS = 20_000  # some microseconds, after which the awaited thread may well need this very core
+
+
+@intrinsic
+def run_in_team(typing_context: Any, function: Any, argument: Any, threads: Any) -> Any:
+    """Call the compiled `function(argument)` on each of so many threads, and return when all have."""
+    inner = function.get_call_type(typing_context, (argument,), {})
+
+    def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> ir.Value:
+        shared = cgutils.alloca_once_value(builder, values[1])
+        pointer = I8.as_pointer()
+        start = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [pointer]), "start_of_thread")
+        start.linkage = "internal"
+        body = ir.IRBuilder(start.append_basic_block())
+        compiled = function.dispatcher.overloads[inner.args]
+        context.add_linking_libs([compiled.library])
+        loaded = body.load(body.bitcast(start.args[0], shared.type))
+        context.call_internal_no_propagate(body, compiled.fndesc, inner, [loaded])
+        body.ret_void()
+        count = builder.trunc(values[2], I32)
+        call(builder, "GOMP_parallel", ir.VoidType(), start, builder.bitcast(shared, pointer), count, I32(0))
+        return context.get_dummy_value()
+
+    return types.none(function, argument, types.int64), generate
+
+
+@operation(types.int64)
+def _fetch_add(builder: ir.IRBuilder, counters: ir.Value, index: ir.Value, amount: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", builder.gep(counters, [index]), amount, "acq_rel")
+
+
+@operation(types.int64)
+def _fetch(builder: ir.IRBuilder, counters: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.load_atomic(builder.gep(counters, [index]), "acquire", align=8)
+
+
+@inlined
+def claim(progress: np.ndarray, total: int, most: int) -> range:
+    """The next of `total` items for this thread; none when all are taken. Shares shrink, so threads end together."""
+    share = max(1, min(most, (total - _fetch(progress, _CLAIMED)) // (2 * team_size())))
+    first = _fetch_add(progress, _CLAIMED, share)
+    return range(first, min(first + share, total))
+
+
+@inlined
+def wait_for_all(progress: np.ndarray, done: int, total: int) -> None:
+    """Report the items that this thread has done, and wait for the rest."""
+    _fetch_add(progress, _DONE, done)
+    spins = 0
+    while _fetch(progress, _DONE) < total:
+        spins += 1
+        if spins > _SPINS:
+            _yield_core()
+
+
+class Governor:
+    """Halves the team for a while when other processes want its cores.
+
+    OpenMP's own barriers spin. If two of its threads share a core, each barrier costs a whole time slice, which is
+    dozens of times a small batch's work. So the time that the calling thread waits is held against the time that
+    it works.
+    """
+
+    _FREE_WAIT = 2e-4  # seconds of each call: sleeping threads take that long to wake
+    _PATIENCE = 0.02  # seconds of further waiting, beyond half of the work, before the team shrinks
+    _RESPITE = 0.5  # seconds until the whole team is tried again
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
+        self._lost = 0.0
+        self._limit = 1
+        self._limited_until = 0.0
+
+    def run(self, kernel: Callable[[Any, int], float], argument: Any) -> None:
+        """`kernel(argument, threads)` returns the seconds that the calling thread spent working."""
+        threads = torch.get_num_threads()
+        began = self._clock()
+        if began < self._limited_until:
+            threads = min(threads, self._limit)
+        worked = kernel(argument, threads)
+        if threads == 1:
+            return
+        ended = self._clock()
+        waited = ended - began - worked
+        self._lost = max(0.0, self._lost + waited - worked / 2 - self._FREE_WAIT)
+        if self._lost > self._PATIENCE:
+            self._lost = 0.0
+            self._limit = threads // 2
+            self._limited_until = ended + self._RESPITE
+
+
+GOVERNOR = Governor()

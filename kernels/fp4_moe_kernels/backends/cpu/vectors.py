@@ -1,0 +1,236 @@
+"""Vectors of sixteen numbers as Numba values, so that a kernel reads as ordinary Python.
+
+`Floats` and `Ints` take Python's operators, with a vector on the left or the right and a vector or a number on the
+other side. Each float operation is one FP32 rounding. LLVM fits all of this to any processor's registers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import models, overload, register_model
+
+from fp4_moe_kernels.backends.cpu.compiler import call, operation
+
+LANES = 16
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+F32 = ir.FloatType()
+
+# For annotations: these exist only in compiled code.
+Floats: TypeAlias = Any
+Ints: TypeAlias = Any
+Bytes: TypeAlias = Any
+
+
+class Vector(types.Type):
+    def __init__(self, name: str, element: ir.Type, lanes: int) -> None:
+        self.llvm = ir.VectorType(element, lanes)
+        super().__init__(name)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+FLOATS = Vector("Floats", F32, LANES)
+INTS = Vector("Ints", I32, LANES)
+MASK = Vector("Mask", ir.IntType(1), LANES)
+BYTES = Vector("Bytes", I8, 4 * LANES)
+
+
+def constant(element: ir.Type, lanes: int, value: float) -> ir.Constant:
+    return ir.VectorType(element, lanes)([value] * lanes)
+
+
+def broadcast(builder: ir.IRBuilder, value: ir.Value, kind: ir.VectorType) -> ir.Value:
+    """`value` in every lane of `kind`. A vector is returned as it is."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if isinstance(value.type, ir.IntType):
+        value = builder.sitofp(value, F32) if kind.element == F32 else builder.trunc(value, kind.element)
+    elif value.type != F32:
+        value = builder.fptrunc(value, F32)
+    first_lane = builder.insert_element(kind(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first_lane, first_lane, constant(I32, kind.count, 0))
+
+
+def read(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer()), align=1)
+
+
+def write(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), value.type.as_pointer()), align=1)
+
+
+def _vector_among(*kinds: Any) -> Vector | None:
+    return next((kind for kind in kinds if kind in (FLOATS, INTS)), None)
+
+
+def _as_vectors(builder: ir.IRBuilder, *values: ir.Value) -> list[ir.Value]:
+    kind = next(value.type for value in values if isinstance(value.type, ir.VectorType))
+    return [broadcast(builder, value, kind) for value in values]
+
+
+def _define_operator(symbol: Any, emit: Callable[..., ir.Value], result: Any) -> None:
+    def on_vectors(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+        return emit(builder, *_as_vectors(builder, left, right))
+
+    compiled = operation(result)(on_vectors)
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
+        return (lambda left, right: compiled(left, right)) if _vector_among(left, right) else None
+
+
+def _arithmetic(symbol: Any, on_floats: Any, on_ints: Any) -> None:
+    def emit(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+        return (on_floats if left.type.element == F32 else on_ints)(builder, left, right)
+
+    _define_operator(symbol, emit, _vector_among)
+
+
+def _comparison(symbol: Any, spelling: str) -> None:
+    def emit(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+        compare = builder.fcmp_ordered if left.type.element == F32 else builder.icmp_signed
+        return compare(spelling, left, right)
+
+    _define_operator(symbol, emit, MASK)
+
+
+_arithmetic(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
+_arithmetic(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_arithmetic(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
+_arithmetic(operator.truediv, ir.IRBuilder.fdiv, None)
+_arithmetic(operator.and_, None, ir.IRBuilder.and_)
+_arithmetic(operator.or_, None, ir.IRBuilder.or_)
+_arithmetic(operator.lshift, None, ir.IRBuilder.shl)
+_arithmetic(operator.rshift, None, ir.IRBuilder.ashr)
+_comparison(operator.lt, "<")
+_comparison(operator.gt, ">")
+
+
+@operation(FLOATS)
+def floats(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """A number in every lane, or the values of `Ints`."""
+    if isinstance(value.type, ir.VectorType):
+        return builder.sitofp(value, FLOATS.llvm)
+    return broadcast(builder, value, FLOATS.llvm)
+
+
+@operation(INTS)
+def ints(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Finite floats, rounded toward zero."""
+    return builder.fptosi(x, INTS.llvm)
+
+
+@operation(INTS)
+def bits_of(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.bitcast(x, INTS.llvm)
+
+
+@operation(FLOATS)
+def from_bits(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(bits, FLOATS.llvm)
+
+
+@operation(_vector_among)
+def where(builder: ir.IRBuilder, mask: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
+    return builder.select(mask, *_as_vectors(builder, chosen, otherwise))
+
+
+@operation(_vector_among)
+def at_most(builder: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
+    """A NaN in x stays."""
+    x, limit = _as_vectors(builder, x, limit)
+    compare = builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed
+    return builder.select(compare("<", limit, x), limit, x)
+
+
+@operation(_vector_among)
+def at_least(builder: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
+    """A NaN in x stays."""
+    x, limit = _as_vectors(builder, x, limit)
+    compare = builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed
+    return builder.select(compare(">", limit, x), limit, x)
+
+
+@operation(FLOATS)
+def magnitude(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(builder, "llvm.fabs.v16f32", FLOATS.llvm, x)
+
+
+@operation(FLOATS)
+def multiply_add(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    """x * y + z, fused where the processor can."""
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS.llvm, *_as_vectors(builder, x, y, z))
+
+
+@operation(INTS)
+def max_across(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The largest lane of `Ints`, in every lane."""
+    return broadcast(builder, call(builder, "llvm.vector.reduce.smax.v16i32", I32, x), INTS.llvm)
+
+
+@operation(INTS)
+def sum_across(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The sum of `Ints`, in every lane."""
+    return broadcast(builder, call(builder, "llvm.vector.reduce.add.v16i32", I32, x), INTS.llvm)
+
+
+@operation(types.float32)
+def first_lane(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.extract_element(x, I32(0))
+
+
+# An index counts the array's own elements from its start, whatever is read or written there. Nothing checks it.
+
+
+@operation(FLOATS)
+def load_floats(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
+    return read(builder, array, index, FLOATS.llvm)
+
+
+@operation(FLOATS)
+def load_one_float(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
+    """In every lane."""
+    return broadcast(builder, read(builder, array, index, F32), FLOATS.llvm)
+
+
+@operation(INTS)
+def load_uint8(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.zext(read(builder, array, index, ir.VectorType(I8, LANES)), INTS.llvm)
+
+
+@operation(INTS)
+def load_uint16(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.zext(read(builder, array, index, ir.VectorType(I16, LANES)), INTS.llvm)
+
+
+@operation(types.none)
+def store_floats(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
+    write(builder, array, index, x)
+
+
+@operation(types.none)
+def store_one_float(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
+    """The first lane."""
+    write(builder, array, index, builder.extract_element(x, I32(0)))
+
+
+@operation(types.none)
+def store_uint16(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
+    """The low half of each lane."""
+    write(builder, array, index, builder.trunc(x, ir.VectorType(I16, LANES)))
+
+
+@operation(types.none)
+def prefetch(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> None:
+    """Start to bring this cache line in. The index may lie outside the array."""
+    address = builder.bitcast(builder.gep(array, [index]), I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
