@@ -118,7 +118,11 @@ def find_cpu_fault(
 
 
 def _trial_weights(
-    format: str, sizes: tuple[int, int, int], activation: Activation, bias: torch.dtype | None, generator: torch.Generator
+    format: str,
+    sizes: tuple[int, int, int],
+    activation: Activation,
+    bias: torch.dtype | None,
+    generator: torch.Generator,
 ) -> ExpertWeights:
     """sizes: experts, hidden and intermediate."""
     input_scales = NVFP4_RANGE / 8, NVFP4_RANGE / 64

@@ -25,8 +25,6 @@ _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
 _DECODED = [WEIGHT_OFFSET + value for value in _DOUBLED] + [WEIGHT_OFFSET - value for value in _DOUBLED]
 _INPUT_ORDER = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]  # of the decoded weights
 
-Pairs = list[tuple[ir.Value, ir.Value]]  # four of (unsigned weights, signed values), each a register of bytes
-
 
 @dataclass(frozen=True)
 class Form:
@@ -34,14 +32,18 @@ class Form:
 
     needs: LLVM's names of the features that it uses. register_bytes: how much it handles at once.
     look_up: bytes from 0 to 15, to their entries in `_DECODED`.
-    dot: the sum of all products in each 32-bit lane, times 2^shift.
+    add_products: (sums, unsigned bytes, signed bytes) to new sums. Each 32-bit lane gets its own four products.
+    sum_type: of those sums. With 16 bits, a lane holds two; a block's eight products in each, of at most 24 * 128, fit.
+    widen: those sums as one 32-bit number a lane, times 2^shift.
     """
 
     name: str
     needs: tuple[str, ...]
     register_bytes: int
     look_up: Callable[[ir.IRBuilder, ir.Value], ir.Value]
-    dot: Callable[[ir.IRBuilder, Pairs, int], ir.Value]
+    add_products: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    sum_type: ir.IntType
+    widen: Callable[[ir.IRBuilder, ir.Value, int], ir.Value]
 
 
 def _shuffle_bytes(instruction: str, builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
@@ -62,49 +64,54 @@ def _compute_bytes(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
     return builder.add(number(WEIGHT_OFFSET), builder.select(is_negative, builder.neg(doubled), doubled))
 
 
-def _dot_vnni(instruction: str, builder: ir.IRBuilder, pairs: Pairs, shift: int) -> ir.Value:
-    lanes = pairs[0][0].type.count // 4
-    total = constant(I32, lanes, 0)
-    for weights, values in pairs:
-        operands = [builder.bitcast(operand, total.type) for operand in (weights, values)]
-        total = call(builder, instruction, total.type, total, *operands)
-    return builder.shl(total, constant(I32, lanes, shift))
+def _add_products_vnni(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, values: ir.Value) -> ir.Value:
+    operands = [builder.bitcast(operand, sums.type) for operand in (weights, values)]
+    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, *operands)
 
 
-def _dot_avx2(builder: ir.IRBuilder, pairs: Pairs, shift: int) -> ir.Value:
-    """Eight products add up to at most 8 * 24 * 128, which fits 16 bits."""
-    products = [call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), *pair) for pair in pairs]
-    total = functools.reduce(builder.add, products)
-    return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), total, constant(I16, 16, 1 << shift))
+def _widen_vnni(builder: ir.IRBuilder, sums: ir.Value, shift: int) -> ir.Value:
+    return builder.shl(sums, constant(I32, sums.type.count, shift))
 
 
-def _dot_plain(builder: ir.IRBuilder, pairs: Pairs, shift: int) -> ir.Value:
-    """The same sums as on AVX2, from the even and the odd bytes of 16-bit lanes."""
-    lanes = pairs[0][0].type.count // 4
-    total = constant(I16, 2 * lanes, 0)
-    eight = constant(I16, 2 * lanes, 8)
-    for pair in pairs:
-        weights, values = (builder.bitcast(operand, total.type) for operand in pair)
-        even_weights = builder.lshr(builder.shl(weights, eight), eight)
-        even = builder.mul(even_weights, builder.ashr(builder.shl(values, eight), eight))
-        odd = builder.mul(builder.lshr(weights, eight), builder.ashr(values, eight))
-        total = builder.add(total, builder.add(even, odd))
+def _add_products_avx2(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, values: ir.Value) -> ir.Value:
+    """The empty assembly keeps LLVM from regrouping the sums, which needs more registers than there are."""
+    sums = builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.ub.sw", sums.type, weights, values))
+    return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0", [sums], side_effect=True)
+
+
+def _widen_avx2(builder: ir.IRBuilder, sums: ir.Value, shift: int) -> ir.Value:
+    return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, constant(I16, 16, 1 << shift))
+
+
+def _add_products_plain(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, values: ir.Value) -> ir.Value:
+    """From the even and the odd bytes of 16-bit lanes."""
+    eight = constant(I16, sums.type.count, 8)
+    weights = builder.bitcast(weights, sums.type)
+    values = builder.bitcast(values, sums.type)
+    even_weights = builder.lshr(builder.shl(weights, eight), eight)
+    even = builder.mul(even_weights, builder.ashr(builder.shl(values, eight), eight))
+    odd = builder.mul(builder.lshr(weights, eight), builder.ashr(values, eight))
+    return builder.add(sums, builder.add(even, odd))
+
+
+def _widen_plain(builder: ir.IRBuilder, sums: ir.Value, shift: int) -> ir.Value:
+    lanes = sums.type.count // 2
     sixteen = constant(I32, lanes, 16)
-    halves = builder.bitcast(total, sixteen.type)
-    wide = builder.add(builder.ashr(builder.shl(halves, sixteen), sixteen), builder.ashr(halves, sixteen))
+    pairs = builder.bitcast(sums, sixteen.type)
+    wide = builder.add(builder.ashr(builder.shl(pairs, sixteen), sixteen), builder.ashr(pairs, sixteen))
     return builder.shl(wide, constant(I32, lanes, shift))
 
 
 _look_up_avx2 = functools.partial(_shuffle_bytes, "llvm.x86.avx2.pshuf.b")
 _look_up_avx512 = functools.partial(_shuffle_bytes, "llvm.x86.avx512.pshuf.b.512")
-_dot_avx_vnni = functools.partial(_dot_vnni, "llvm.x86.avx512.vpdpbusd.256")
-_dot_avx512 = functools.partial(_dot_vnni, "llvm.x86.avx512.vpdpbusd.512")
 
 FORMS = (  # the fastest first
-    Form("avx512-vnni", ("avx512f", "avx512bw", "avx512vnni"), 64, _look_up_avx512, _dot_avx512),
-    Form("avx-vnni", ("avx2", "avxvnni"), 32, _look_up_avx2, _dot_avx_vnni),
-    Form("avx2", ("avx2",), 32, _look_up_avx2, _dot_avx2),
-    Form("plain", (), 64, _compute_bytes, _dot_plain),
+    Form(
+        "avx512-vnni", ("avx512f", "avx512bw", "avx512vnni"), 64, _look_up_avx512, _add_products_vnni, I32, _widen_vnni
+    ),
+    Form("avx-vnni", ("avx2", "avxvnni"), 32, _look_up_avx2, _add_products_vnni, I32, _widen_vnni),
+    Form("avx2", ("avx2",), 32, _look_up_avx2, _add_products_avx2, I16, _widen_avx2),
+    Form("plain", (), 64, _compute_bytes, _add_products_plain, I16, _widen_plain),
 )
 
 
@@ -150,14 +157,16 @@ def store_values(builder: ir.IRBuilder, row: ir.Value, index: ir.Value, values: 
 
 def _dot(builder: ir.IRBuilder, weights: ir.Value, row: ir.Value, index: ir.Value, shift: int) -> ir.Value:
     form = active_form()
-    register = ir.VectorType(I8, form.register_bytes)
-    pairs: list[Pairs] = [[] for _ in range(BYTES.llvm.count // register.count)]
+    size = form.register_bytes
+    sums = [constant(form.sum_type, 8 * size // form.sum_type.width, 0)] * (BYTES.llvm.count // size)
     for step in range(4):
         four_values = read(builder, row, builder.add(index, index.type(4 * step)), I32)
-        values = builder.bitcast(broadcast(builder, four_values, ir.VectorType(I32, register.count // 4)), register)
-        for part, some_weights in enumerate(_split(builder, builder.extract_value(weights, step), register.count)):
-            pairs[part].append((some_weights, values))
-    return _join(builder, [form.dot(builder, part, shift) for part in pairs])
+        values = builder.bitcast(
+            broadcast(builder, four_values, ir.VectorType(I32, size // 4)), ir.VectorType(I8, size)
+        )
+        for part, register in enumerate(_split(builder, builder.extract_value(weights, step), size)):
+            sums[part] = form.add_products(builder, sums[part], register, values)
+    return _join(builder, [form.widen(builder, part, shift) for part in sums])
 
 
 @operation(INTS)

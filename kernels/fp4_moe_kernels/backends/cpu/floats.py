@@ -20,7 +20,7 @@ from fp4_moe_kernels.backends.cpu.vectors import (
 )
 from fp4_moe_kernels.formats.codes import FP32_EXPONENT_BITS
 
-# Compiled code knows a model's type by its number here. NumPy has no BF16, so such rows are passed as bytes.
+# Compiled code knows a model's type by its number here.
 BF16 = 0
 FP16 = 1
 FP32 = 2
@@ -67,11 +67,11 @@ def round_to_type(x: Floats, type_number: int) -> Floats:
 
 
 @inlined
-def load_typed(row: np.ndarray, column: int, type_number: int) -> Floats:
-    """Sixteen values from the bytes of a row."""
+def load_typed(address: int, index: int, type_number: int) -> Floats:
+    """Sixteen values of a tensor, from element `index` on."""
     if type_number == FP32:
-        return load_floats(row, 4 * column)
-    bits = load_uint16(row, 2 * column)
+        return load_floats(address, 4 * index)
+    bits = load_uint16(address, 2 * index)
     if type_number == BF16:
         return from_bits(bits << 16)
     size = bits & 0x7FFF
@@ -81,13 +81,13 @@ def load_typed(row: np.ndarray, column: int, type_number: int) -> Floats:
 
 
 @inlined
-def store_typed(row: np.ndarray, column: int, x: Floats, type_number: int) -> None:
-    """Round sixteen values, and write them to the bytes of a row."""
+def store_typed(address: int, index: int, x: Floats, type_number: int) -> None:
+    """Round sixteen values, and write them to a tensor from element `index` on."""
     x = round_to_type(x, type_number)
     if type_number == FP32:
-        store_floats(row, 4 * column, x)
+        store_floats(address, 4 * index, x)
     elif type_number == BF16:
-        store_uint16(row, 2 * column, bits_of(x) >> 16)
+        store_uint16(address, 2 * index, bits_of(x) >> 16)
     else:
         size = (bits_of(x * (1 / _FP16_TO_FP32)) >> 13) & 0x7FFF
-        store_uint16(row, 2 * column, size | ((bits_of(x) >> 16) & 0x8000))
+        store_uint16(address, 2 * index, size | ((bits_of(x) >> 16) & 0x8000))

@@ -10,12 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from fp4_moe_kernels.backends.cpu.activation import Curve, activate
+from fp4_moe_kernels.backends.cpu.arguments import Converted, contents
 from fp4_moe_kernels.backends.cpu.compiler import entry, inlined, outlined
 from fp4_moe_kernels.backends.cpu.floats import load_typed, round_to_type, store_typed
 from fp4_moe_kernels.backends.cpu.product import TILE_ROWS, Rows, Weights, encode_row, multiply_tile
 from fp4_moe_kernels.backends.cpu.quantize import Quantizer, quantize_row
 from fp4_moe_kernels.backends.cpu.team import claim, run_in_team, seconds, thread_number, wait_for_all
-from fp4_moe_kernels.backends.cpu.vectors import LANES, floats, load_floats, store_floats
+from fp4_moe_kernels.backends.cpu.vectors import (
+    LANES,
+    first_lane,
+    load_floats,
+    load_one_float,
+    load_one_int32,
+    load_one_int64,
+    store_floats,
+)
 
 _TOKENS, _FIRST_GEMM, _ACTIVATION, _SECOND_GEMM, _COMBINE = PHASES = range(5)
 _ROWS_AT_ONCE = 8
@@ -25,96 +34,113 @@ _EXPERT, _FIRST_ROW, _END_ROW = TILE_FIELDS = range(3)
 
 
 class Experts(NamedTuple):
-    """first_scale, second_scale: the static G of each GEMM's input, if the quantizer needs one."""
+    """first_scale, second_scale: FP32 [1], the static G of each GEMM's input, if the quantizer needs one."""
 
     first: Weights
     second: Weights
     curve: Curve
     quantizer: Quantizer
-    first_scale: float
-    second_scale: float
+    first_scale: np.ndarray
+    second_scale: np.ndarray
 
 
 class Batch(NamedTuple):
-    """x, out: the bytes of [tokens, hidden], of the types that `x_type` and `model_type` number.
+    """Contiguous tensors by address, where 0 stands for none.
 
-    weights: FP32 [tokens, top_k]. ids: int64, likewise. expert_map: int64 [ids].
+    x, out: [tokens, hidden], of the types that `x_type` and `model_type` number.
+    weights: FP32 [tokens, top_k]. ids: likewise, integers of `id_size` bytes.
+    expert_map: [num_ids] integers of `map_size` bytes.
     block_scales, row_scales: if the tokens arrived quantized, x holds their elements, and these their FP32 scales,
-        [tokens, hidden / 16] and [tokens]. Otherwise they are empty.
-    hidden: FP32 [tokens * top_k, intermediate], which gets the first half's result unless it is empty.
+        [tokens, hidden / 16] and [tokens].
+    hidden: FP32 [tokens * top_k, intermediate], to keep the first half's result in.
     """
 
-    x: np.ndarray
+    num_tokens: int
+    top_k: int
+    x: int
     x_type: int
-    weights: np.ndarray
-    ids: np.ndarray
-    expert_map: np.ndarray
-    out: np.ndarray
+    out: int
     model_type: int
-    block_scales: np.ndarray
-    row_scales: np.ndarray
-    hidden: np.ndarray
+    weights: int
+    ids: int
+    id_size: int
+    expert_map: int
+    map_size: int
+    num_ids: int
+    block_scales: int
+    row_scales: int
+    hidden: int
 
 
 class Scratch(NamedTuple):
-    """`new_scratch` gives each array's shape and purpose."""
+    """`memory.scratch_for` gives each array's shape and purpose."""
 
     tokens: Rows
     activated: Rows
     sums: np.ndarray
     row_of_pair: np.ndarray
-    token_of_row: np.ndarray
-    pair_of_row: np.ndarray
-    every_row: np.ndarray
     tiles: np.ndarray
     next_row: np.ndarray
     progress: np.ndarray
     values: np.ndarray
     block_scales: np.ndarray
-    starts: np.ndarray
     totals: np.ndarray
     worked: np.ndarray
 
 
 class _Job(NamedTuple):
+    """A part of the batch. `scratch` numbers its pairs from the part's first token."""
+
     experts: Experts
     batch: Batch
     scratch: Scratch
-    num_rows: int
+    first_token: int
+    num_tokens: int
     num_tiles: int
 
 
 @entry
-def run_layer(arguments: tuple[Experts, Batch, Scratch], threads: int) -> float:
-    """Fill `batch.out`, and return the seconds that the calling thread spent working."""
-    experts, batch, scratch = arguments
-    began = seconds()
-    num_rows, num_tiles = _route(batch, len(experts.first.codes), scratch)
-    scratch.progress[:] = 0
-    scratch.worked[0] = seconds() - began
-    run_in_team(_work, _Job(experts, batch, scratch, num_rows, num_tiles), threads)
+def run_layer(layer: Converted, batch: Batch, threads: int) -> float:
+    """Fill `batch.out`, and return the seconds that the calling thread spent working. `layer` is (Experts, Scratch)."""
+    experts, scratch = contents(layer)
+    scratch.worked[0] = 0
+    step = len(scratch.sums) // batch.top_k
+    for first_token in range(0, batch.num_tokens, step):
+        began = seconds()
+        num_tokens = min(step, batch.num_tokens - first_token)
+        num_tiles = _route(batch, first_token * batch.top_k, num_tokens * batch.top_k, scratch)
+        scratch.progress[:] = 0
+        scratch.worked[0] += seconds() - began
+        run_in_team(_work, _Job(experts, batch, scratch, first_token, num_tokens, num_tiles), threads)
     return scratch.worked[0]
 
 
 @inlined
-def _local_expert(expert_map: np.ndarray, id: int, num_experts: int) -> int:
-    if 0 <= id < len(expert_map) and 0 <= expert_map[id] < num_experts:
-        return expert_map[id]
-    return -1
+def _integer(address: int, index: int, size: int) -> int:
+    return load_one_int32(address, 4 * index) if size == 4 else load_one_int64(address, 8 * index)
 
 
 @inlined
-def _route(batch: Batch, num_experts: int, scratch: Scratch) -> tuple[int, int]:
-    """Sort the pairs by counting, cut each expert's rows into even tiles, and return the numbers of rows and tiles."""
-    num_tokens, top_k = batch.ids.shape
+def _local_expert(batch: Batch, pair: int, num_experts: int) -> int:
+    expert = _integer(batch.ids, pair, batch.id_size)
+    if not 0 <= expert < batch.num_ids:
+        return -1
+    if batch.expert_map:
+        expert = _integer(batch.expert_map, expert, batch.map_size)
+    return expert if 0 <= expert < num_experts else -1
+
+
+@inlined
+def _route(batch: Batch, first_pair: int, num_pairs: int, scratch: Scratch) -> int:
+    """Sort the pairs by counting, cut each expert's rows into even tiles, and return the number of tiles."""
     next_row = scratch.next_row
+    num_experts = len(next_row)
     next_row[:] = 0
-    for token in range(num_tokens):
-        for choice in range(top_k):
-            expert = _local_expert(batch.expert_map, batch.ids[token, choice], num_experts)
-            scratch.row_of_pair[token * top_k + choice] = expert
-            if expert >= 0:
-                next_row[expert] += 1
+    for pair in range(num_pairs):
+        expert = _local_expert(batch, first_pair + pair, num_experts)
+        scratch.row_of_pair[pair] = expert
+        if expert >= 0:
+            next_row[expert] += 1
 
     num_rows = 0
     num_tiles = 0
@@ -130,15 +156,12 @@ def _route(batch: Batch, num_experts: int, scratch: Scratch) -> tuple[int, int]:
         next_row[expert] = num_rows
         num_rows += count
 
-    for pair in range(num_tokens * top_k):
+    for pair in range(num_pairs):
         expert = scratch.row_of_pair[pair]
         if expert >= 0:
-            row = next_row[expert]
+            scratch.row_of_pair[pair] = next_row[expert]
             next_row[expert] += 1
-            scratch.row_of_pair[pair] = row
-            scratch.pair_of_row[row] = pair
-            scratch.token_of_row[row] = pair // top_k
-    return num_rows, num_tiles
+    return num_tiles
 
 
 @outlined
@@ -155,7 +178,7 @@ def _work(job: _Job) -> None:
             total = job.num_tiles * most
         else:
             most = _ROWS_AT_ONCE
-            total = job.num_rows if phase == _ACTIVATION else len(batch.ids)
+            total = job.num_tokens * batch.top_k if phase == _ACTIVATION else job.num_tokens
 
         done = 0
         while True:
@@ -170,7 +193,7 @@ def _work(job: _Job) -> None:
                 if phase == _TOKENS:
                     _prepare_token(job, item, thread)
                 elif phase == _ACTIVATION:
-                    _activate_row(job, item, thread)
+                    _activate_pair(job, item, thread)
                 else:
                     _combine_token(job, item, thread)
         if thread == 0:
@@ -183,57 +206,75 @@ def _multiply(job: _Job, is_first: bool, items: range, thread: int) -> None:
     scratch = job.scratch
     weights = job.experts.first if is_first else job.experts.second
     rows = scratch.tokens if is_first else scratch.activated
-    sources = scratch.token_of_row if is_first else scratch.every_row
     num_strips = weights.codes.shape[1]
     for index in range(items.start // num_strips, (items.stop - 1) // num_strips + 1):
         tile = scratch.tiles[index]
-        tile_rows = slice(tile[_FIRST_ROW], tile[_END_ROW])
+        first, end = tile[_FIRST_ROW], tile[_END_ROW]
         strips = range(max(items.start - index * num_strips, 0), min(items.stop - index * num_strips, num_strips))
         multiply_tile(
             weights,
             tile[_EXPERT],
             strips,
-            rows,
-            sources[tile_rows],
+            Rows(rows.blocks[first:end], rows.scales[first:end]),
             not job.experts.quantizer.is_fp4,
-            scratch.sums[tile[_FIRST_ROW] : tile[_END_ROW]],
-            scratch.starts[thread],
+            scratch.sums[first:end],
             scratch.totals[thread],
         )
 
 
 @inlined
 def _prepare_token(job: _Job, token: int, thread: int) -> None:
-    experts, batch, rows = job.experts, job.batch, job.scratch.tokens
-    values = job.scratch.values[thread, : experts.second.row_scales.shape[1]]
-    for column in range(0, len(values), LANES):
-        store_floats(values, column, load_typed(batch.x[token], column, batch.x_type))
-    if len(batch.row_scales):
-        block_scales = batch.block_scales[token]
-        rows.scales[token] = batch.row_scales[token]
+    """It is quantized once, and copied to the rows of its other experts."""
+    experts, batch, scratch = job.experts, job.batch, job.scratch
+    width = experts.second.row_scales.shape[1]
+    place = job.first_token + token
+    block_scales = scratch.block_scales[thread]
+    values = scratch.values[thread, :width]
+    for column in range(0, width, LANES):
+        store_floats(values, column, load_typed(batch.x, place * width + column, batch.x_type))
+    if batch.row_scales:
+        num_blocks = width // LANES
+        for block in range(num_blocks):
+            block_scales[block] = first_lane(load_one_float(batch.block_scales, 4 * (place * num_blocks + block)))
+        row_scale = first_lane(load_one_float(batch.row_scales, 4 * place))
     else:
-        block_scales = job.scratch.block_scales[thread]
-        rows.scales[token] = quantize_row(experts.quantizer, experts.first_scale, values, block_scales)
-    encode_row(values, block_scales, not experts.quantizer.is_fp4, rows.blocks[token])
+        row_scale = quantize_row(experts.quantizer, experts.first_scale[0], values, block_scales)
+
+    blocks = scratch.tokens.blocks
+    encoded = -1
+    for row in scratch.row_of_pair[token * batch.top_k : (token + 1) * batch.top_k]:
+        if row < 0:
+            continue
+        scratch.tokens.scales[row] = row_scale
+        if encoded < 0:
+            encode_row(values, block_scales, not experts.quantizer.is_fp4, blocks[row])
+            encoded = row
+        else:
+            for start in range(0, blocks.shape[1], 64):
+                store_floats(blocks[row], start, load_floats(blocks[encoded], start))
 
 
 @inlined
-def _activate_row(job: _Job, row: int, thread: int) -> None:
+def _activate_pair(job: _Job, pair: int, thread: int) -> None:
     """The first GEMM's sums are the gate's, then the up projection's."""
     experts, batch, scratch = job.experts, job.batch, job.scratch
+    row = scratch.row_of_pair[pair]
+    if row < 0:
+        return
     first_outputs = experts.first.row_scales.shape[1]
     width = first_outputs // 2 if experts.curve.gated else first_outputs
     sums = scratch.sums[row]
     values = scratch.values[thread, :width]
+    place = job.first_token * batch.top_k + pair
     for column in range(0, width, LANES):
         gate = load_floats(sums, column)
         up = load_floats(sums, first_outputs - width + column)
         activated = round_to_type(activate(experts.curve, gate, up), batch.model_type)
         store_floats(values, column, activated)
-        if len(batch.hidden):
-            store_floats(batch.hidden[scratch.pair_of_row[row]], column, activated)
+        if batch.hidden:
+            store_floats(batch.hidden, 4 * (place * width + column), activated)
     block_scales = scratch.block_scales[thread]
-    scratch.activated.scales[row] = quantize_row(experts.quantizer, experts.second_scale, values, block_scales)
+    scratch.activated.scales[row] = quantize_row(experts.quantizer, experts.second_scale[0], values, block_scales)
     encode_row(values, block_scales, not experts.quantizer.is_fp4, scratch.activated.blocks[row])
 
 
@@ -241,15 +282,16 @@ def _activate_row(job: _Job, row: int, thread: int) -> None:
 def _combine_token(job: _Job, token: int, thread: int) -> None:
     """In the order of the token's ids, so that the result does not depend on where its experts are held."""
     batch, scratch = job.batch, job.scratch
-    top_k = batch.ids.shape[1]
-    totals = scratch.values[thread, : job.experts.second.row_scales.shape[1]]
+    width = job.experts.second.row_scales.shape[1]
+    place = job.first_token + token
+    totals = scratch.values[thread, :width]
     totals[:] = 0
-    for choice in range(top_k):
-        row = scratch.row_of_pair[token * top_k + choice]
+    for choice in range(batch.top_k):
+        row = scratch.row_of_pair[token * batch.top_k + choice]
         if row >= 0:
             sums = scratch.sums[row]
-            weight = floats(batch.weights[token, choice])
-            for column in range(0, len(totals), LANES):
+            weight = load_one_float(batch.weights, 4 * (place * batch.top_k + choice))
+            for column in range(0, width, LANES):
                 store_floats(totals, column, load_floats(totals, column) + load_floats(sums, column) * weight)
-    for column in range(0, len(totals), LANES):
-        store_typed(batch.out[token], column, load_floats(totals, column), batch.model_type)
+    for column in range(0, width, LANES):
+        store_typed(batch.out, place * width + column, load_floats(totals, column), batch.model_type)

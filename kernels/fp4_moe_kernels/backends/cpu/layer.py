@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from fp4_moe_kernels.activation import Activation
 from fp4_moe_kernels.backends.base import Halves, Layer
 from fp4_moe_kernels.backends.cpu.activation import Curve
+from fp4_moe_kernels.backends.cpu.arguments import Converted
 from fp4_moe_kernels.backends.cpu.floats import TYPE_NUMBERS
 from fp4_moe_kernels.backends.cpu.kernel import Batch, Experts, run_layer
 from fp4_moe_kernels.backends.cpu.memory import allocate, scratch_for
@@ -22,9 +24,6 @@ from fp4_moe_kernels.formats.message import Messages, unpack_torch
 from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.matrix import Matrix, frozen
-
-_NO_MATRIX = np.empty((0, 0), dtype=np.float32)
-_NO_VECTOR = np.empty(0, dtype=np.float32)
 
 
 class CpuLayer(Layer):
@@ -39,7 +38,7 @@ class CpuLayer(Layer):
         self.intermediate = weights.intermediate
         self.curve = Curve.of(activation)
         self.quantizer = Quantizer.of(activations)
-        self.every_expert = np.arange(weights.num_experts, dtype=np.int64)
+        self._converted: dict[tuple[int, int], Converted] = {}  # for the last caller: its thread, and its team's size
         *gate_and_up, down = weights.projections.values()
         encode = functools.partial(encode_weights, FORMATS[weights.format])
         first_scale, second_scale = weights.static_scales(activations)
@@ -61,39 +60,38 @@ class CpuLayer(Layer):
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None,
-        hidden: np.ndarray = _NO_MATRIX,
+        hidden: Tensor | None = None,
     ) -> Tensor:
         """`hidden` is as in `Batch`."""
         num_tokens, top_k = topk_ids.shape
-        out = torch.empty(num_tokens, self.hidden, dtype=x.dtype, device="cpu")
-        values, block_scales, row_scales = self._unpack(x) if isinstance(x, Messages) else (x, _NO_MATRIX, _NO_VECTOR)
-        tokens = values.contiguous().view(torch.uint8).numpy()
-        results = out.view(torch.uint8).numpy()
-        weights = np.ascontiguousarray(topk_weights.numpy())
-        ids = np.ascontiguousarray(topk_ids.numpy(), dtype=np.int64)
-        local = self.every_expert if expert_map is None else np.ascontiguousarray(expert_map.numpy(), dtype=np.int64)
-
-        experts = self._experts()
-        is_wide = not self.quantizer.is_fp4
-        scratch = scratch_for(
-            threading.get_ident(), torch.get_num_threads(), self.num_experts, self.hidden, self.intermediate, is_wide
+        model_type = x.dtype
+        block_scales = row_scales = None
+        if isinstance(x, Messages):
+            x, block_scales, row_scales = self._unpack(x)
+        x = x.contiguous()
+        topk_weights = topk_weights.contiguous()
+        topk_ids = topk_ids.contiguous()
+        expert_map = None if expert_map is None else expert_map.contiguous()
+        out = torch.empty_like(x, dtype=model_type)
+        batch = Batch(
+            num_tokens=num_tokens,
+            top_k=top_k,
+            x=x.data_ptr(),
+            x_type=TYPE_NUMBERS[x.dtype],
+            out=out.data_ptr(),
+            model_type=TYPE_NUMBERS[model_type],
+            weights=topk_weights.data_ptr(),
+            ids=topk_ids.data_ptr(),
+            id_size=topk_ids.itemsize,
+            expert_map=0 if expert_map is None else expert_map.data_ptr(),
+            map_size=0 if expert_map is None else expert_map.itemsize,
+            num_ids=self.num_experts if expert_map is None else len(expert_map),
+            block_scales=0 if block_scales is None else block_scales.data_ptr(),
+            row_scales=0 if row_scales is None else row_scales.data_ptr(),
+            hidden=0 if hidden is None else hidden.data_ptr(),
         )
-        step = len(scratch.sums) // top_k
-        for first in range(0, num_tokens, step):
-            part = slice(first, first + step)
-            batch = Batch(
-                x=tokens[part],
-                x_type=TYPE_NUMBERS[values.dtype],
-                weights=weights[part],
-                ids=ids[part],
-                expert_map=local,
-                out=results[part],
-                model_type=TYPE_NUMBERS[x.dtype],
-                block_scales=block_scales[part],
-                row_scales=row_scales[part],
-                hidden=hidden[first * top_k :],
-            )
-            GOVERNOR.run(run_layer, (experts, batch, scratch))
+        caller = threading.get_ident(), torch.get_num_threads()
+        GOVERNOR.run(run_layer, self._converted.get(caller) or self._convert_for(caller), batch)
         return out
 
     def halves(
@@ -105,37 +103,53 @@ class CpuLayer(Layer):
         sample: Tensor | slice,
     ) -> Halves:
         hidden = torch.zeros(*topk_ids.shape, self.intermediate, dtype=torch.float32, device="cpu")
-        output = self.forward(x, topk_weights, topk_ids, expert_map, hidden.flatten(0, 1).numpy())
+        output = self.forward(x, topk_weights, topk_ids, expert_map, hidden)
         return Halves(hidden[sample].flatten(0, 1).to(x.dtype), output)
 
-    def _experts(self) -> Experts:
-        first, second = self.first, self.second
-        return Experts(
-            first=_weights(first),
-            second=_weights(second),
+    def _convert_for(self, caller: tuple[int, int]) -> Converted:
+        """Views of the parameters, which follow every change that is made in place, and this caller's scratch."""
+        experts = Experts(
+            first=_weights(self.first),
+            second=_weights(self.second),
             curve=self.curve,
             quantizer=self.quantizer,
-            first_scale=1.0 if first.input_scale is None else first.input_scale.item(),
-            second_scale=1.0 if second.input_scale is None else second.input_scale.item(),
+            first_scale=_static_scale(self.first),
+            second_scale=_static_scale(self.second),
         )
+        scratch = scratch_for(*caller, self.num_experts, self.hidden, self.intermediate, not self.quantizer.is_fp4)
+        converted = Converted((experts, scratch))
+        self._converted = {caller: converted}
+        return converted
 
-    def _unpack(self, messages: Messages) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._converted = {}  # with assign=True, the parameters are replaced
+        super()._load_from_state_dict(*arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has parameters of its own."""
+        return super().__getstate__() | {"_converted": {}}
+
+    def _unpack(self, messages: Messages) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """`Batch.x`, `block_scales` and `row_scales`."""
         rows = unpack_torch(messages.format, messages.slots, self.input_scale, messages.dtype)
         format = rows.format
         if format.element is None or rows.scales is None:
-            return rows.data, _NO_MATRIX, _NO_VECTOR
+            return rows.data, None, None
         elements = format.element.decode(unpack_nibbles(rows.data) if format.element.bits == 4 else rows.data)
         block_scales = format.decode_scales(rows.scales).repeat_interleave(format.block // LANES, dim=1)
         row_scales = elements.new_ones(len(elements)) if rows.row_scales is None else rows.row_scales.float()
         if rows.global_scale is not None:
             row_scales /= rows.global_scale
-        return elements, block_scales.numpy(), row_scales.numpy()
+        return elements, block_scales, row_scales
 
 
 def _weights(matrix: Matrix) -> Weights:
-    bias = _NO_MATRIX if matrix.bias is None else matrix.bias.numpy()
+    bias = np.empty((0, 0), dtype=np.float32) if matrix.bias is None else matrix.bias.numpy()
     return Weights(matrix.codes.numpy(), matrix.scales.numpy(), matrix.row_scales.numpy(), bias)
+
+
+def _static_scale(matrix: Matrix) -> np.ndarray:
+    return np.ones(1, dtype=np.float32) if matrix.input_scale is None else matrix.input_scale.numpy().reshape(1)
 
 
 def _on_huge_pages(tensor: Tensor) -> Tensor:

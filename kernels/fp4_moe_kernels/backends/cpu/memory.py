@@ -25,9 +25,7 @@ def allocate(dtype: DTypeLike, *shape: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=8)
-def scratch_for(
-    caller: int, threads: int, num_experts: int, hidden: int, intermediate: int, is_wide: bool
-) -> Scratch:
+def scratch_for(caller: int, threads: int, num_experts: int, hidden: int, intermediate: int, is_wide: bool) -> Scratch:
     """All layers of one shape share this, when the same Python thread calls them. Only pages in use take memory."""
     widest = max(hidden, 2 * intermediate)
     pairs = min(_MOST_SUMS // widest, _ROWS_PER_EXPERT * num_experts)
@@ -40,15 +38,11 @@ def scratch_for(
         activated=rows(intermediate),
         sums=allocate(np.float32, pairs, widest + LANES),  # each GEMM's result in turn, padded against cache conflicts
         row_of_pair=allocate(np.int64, pairs),  # -1 for a pair with no expert here
-        token_of_row=allocate(np.int64, pairs),
-        pair_of_row=allocate(np.int64, pairs),
-        every_row=np.arange(pairs, dtype=np.int64),
         tiles=allocate(np.int64, num_experts + pairs // TILE_ROWS, len(TILE_FIELDS)),
         next_row=allocate(np.int64, num_experts),
         progress=allocate(np.int64, len(PHASES), PROGRESS_SIZE),
-        values=allocate(np.float32, threads, widest),  # this and the next three: each thread's own
+        values=allocate(np.float32, threads, widest),  # this and the next two: each thread's own
         block_scales=allocate(np.float32, threads, widest),
-        starts=allocate(np.int64, threads, TILE_ROWS),
         totals=allocate(np.float32, threads, TILE_ROWS * LANES),
         worked=allocate(np.float64, 1),
     )

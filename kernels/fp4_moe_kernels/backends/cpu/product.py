@@ -23,6 +23,7 @@ from fp4_moe_kernels.backends.cpu.vectors import (
     floats,
     from_bits,
     ints,
+    keep_loop_rolled,
     load_floats,
     load_one_float,
     load_uint8,
@@ -48,7 +49,7 @@ _NARROW_BYTES = 24
 _WIDE_BYTES = 40
 
 _LEAST_SCALE_BITS = WIDE_WINDOW.least_bits
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096  # on Zen 3, one token reads 10% faster than with 1,024
 
 
 class Weights(NamedTuple):
@@ -108,19 +109,20 @@ def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, bl
 
 
 @inlined
-def _add_strip(
-    codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray, starts: np.ndarray, is_wide: bool, totals: np.ndarray
-) -> None:
-    """Add one strip's products to `totals`, 16 for each row. `starts` holds the rows' first bytes in `blocks`."""
+def _add_strip(codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray, is_wide: bool, totals: np.ndarray) -> None:
+    """Add one strip's products to `totals`, 16 for each row of `blocks`."""
+    num_rows, stride = blocks.shape
     num_blocks = len(codes) // BLOCK_BYTES
     scale_shift = 0 if len(scales) == num_blocks * LANES else 1  # two blocks of MXFP4 share their scales
     for block in range(num_blocks):
         prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
         prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + 64)
+        prefetch(scales, (block >> scale_shift) * LANES + _PREFETCH_BYTES // 8)
         weights = decode_block(codes, block * BLOCK_BYTES)
         scale = from_bits((load_uint8(scales, (block >> scale_shift) * LANES) << 20) + _LEAST_SCALE_BITS)
-        for row in range(len(starts)):
-            start = starts[row] + block * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
+        for row in range(num_rows):
+            keep_loop_rolled()  # unrolled, it spills the weights
+            start = row * stride + block * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
             dots = dot(weights, blocks, start)
             if is_wide:
                 dots = dots + dot_times_256(weights, blocks, start + _HIGH_BYTES)
@@ -131,37 +133,27 @@ def _add_strip(
 
 @outlined
 def multiply_tile(
-    weights: Weights,
-    expert: int,
-    strips: range,
-    rows: Rows,
-    sources: np.ndarray,
-    is_wide: bool,
-    out: np.ndarray,
-    starts: np.ndarray,
-    totals: np.ndarray,
+    weights: Weights, expert: int, strips: range, rows: Rows, is_wide: bool, out: np.ndarray, totals: np.ndarray
 ) -> None:
-    """out[i, the strips' outputs] = rows[sources[i]] @ the expert's weights + its bias, for up to `TILE_ROWS` rows.
+    """out[:, the strips' outputs] = rows @ the expert's weights + its bias, for up to `TILE_ROWS` rows.
 
     Every sum runs over the blocks in order, so a row's result does not depend on the rest of the batch.
-    starts, totals: scratch memory, int64 [TILE_ROWS] and FP32 [TILE_ROWS * 16].
+    totals: scratch memory, FP32 [TILE_ROWS * 16].
     """
-    starts = starts[: len(sources)]
-    for row in range(len(sources)):
-        starts[row] = sources[row] * rows.blocks.shape[1]
     for strip in strips:
         column = strip * LANES
-        for row in range(len(sources)):
+        for row in range(len(out)):
+            keep_loop_rolled()
             store_floats(totals, row * LANES, floats(0))
             prefetch(out[row], column)
         codes = weights.codes[expert, strip]
         scales = weights.scales[expert, strip]
         if is_wide:  # a constant in each call, so that each gets a loop of its own
-            _add_strip(codes, scales, rows.blocks, starts, True, totals)
+            _add_strip(codes, scales, rows.blocks, True, totals)
         else:
-            _add_strip(codes, scales, rows.blocks, starts, False, totals)
+            _add_strip(codes, scales, rows.blocks, False, totals)
         row_scales = load_floats(weights.row_scales[expert], column)
         bias = load_floats(weights.bias[expert], column) if len(weights.bias) else floats(0)
-        for row in range(len(sources)):
-            result = load_floats(totals, row * LANES) * row_scales * rows.scales[sources[row]]
-            store_floats(out[row], column, result + bias)
+        for row in range(len(out)):
+            keep_loop_rolled()
+            store_floats(out[row], column, load_floats(totals, row * LANES) * row_scales * rows.scales[row] + bias)

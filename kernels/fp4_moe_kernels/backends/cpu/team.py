@@ -104,13 +104,13 @@ class Governor:
         self._limit = 1
         self._limited_until = 0.0
 
-    def run(self, kernel: Callable[[Any, int], float], argument: Any) -> None:
-        """`kernel(argument, threads)` returns the seconds that the calling thread spent working."""
+    def run(self, kernel: Callable[..., float], *arguments: Any) -> None:
+        """`kernel(*arguments, threads)` returns the seconds that the calling thread spent working."""
         threads = torch.get_num_threads()
         began = self._clock()
         if began < self._limited_until:
             threads = min(threads, self._limit)
-        worked = kernel(argument, threads)
+        worked = kernel(*arguments, threads)
         if threads == 1:
             return
         ended = self._clock()

@@ -60,12 +60,18 @@ def broadcast(builder: ir.IRBuilder, value: ir.Value, kind: ir.VectorType) -> ir
     return builder.shuffle_vector(first_lane, first_lane, constant(I32, kind.count, 0))
 
 
-def read(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.load(builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer()), align=1)
+def _locate(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+    if isinstance(memory.type, ir.IntType):
+        memory = builder.inttoptr(memory, I8.as_pointer())
+    return builder.bitcast(builder.gep(memory, [index]), kind.as_pointer())
 
 
-def write(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), value.type.as_pointer()), align=1)
+def read(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(_locate(builder, memory, index, kind), align=1)
+
+
+def write(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    builder.store(value, _locate(builder, memory, index, value.type), align=1)
 
 
 def _vector_among(*kinds: Any) -> Vector | None:
@@ -188,49 +194,66 @@ def first_lane(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.extract_element(x, I32(0))
 
 
-# An index counts the array's own elements from its start, whatever is read or written there. Nothing checks it.
+# `memory` is an array, whose own elements the index counts, or an address, from which it counts bytes. Nothing
+# checks an index.
 
 
 @operation(FLOATS)
-def load_floats(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
-    return read(builder, array, index, FLOATS.llvm)
+def load_floats(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
+    return read(builder, memory, index, FLOATS.llvm)
 
 
 @operation(FLOATS)
-def load_one_float(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
+def load_one_float(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
     """In every lane."""
-    return broadcast(builder, read(builder, array, index, F32), FLOATS.llvm)
+    return broadcast(builder, read(builder, memory, index, F32), FLOATS.llvm)
+
+
+@operation(types.int32)
+def load_one_int32(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
+    return read(builder, memory, index, I32)
+
+
+@operation(types.int64)
+def load_one_int64(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
+    return read(builder, memory, index, ir.IntType(64))
 
 
 @operation(INTS)
-def load_uint8(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.zext(read(builder, array, index, ir.VectorType(I8, LANES)), INTS.llvm)
+def load_uint8(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.zext(read(builder, memory, index, ir.VectorType(I8, LANES)), INTS.llvm)
 
 
 @operation(INTS)
-def load_uint16(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.zext(read(builder, array, index, ir.VectorType(I16, LANES)), INTS.llvm)
+def load_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.zext(read(builder, memory, index, ir.VectorType(I16, LANES)), INTS.llvm)
 
 
 @operation(types.none)
-def store_floats(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
-    write(builder, array, index, x)
+def store_floats(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
+    write(builder, memory, index, x)
 
 
 @operation(types.none)
-def store_one_float(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
+def store_one_float(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
     """The first lane."""
-    write(builder, array, index, builder.extract_element(x, I32(0)))
+    write(builder, memory, index, builder.extract_element(x, I32(0)))
 
 
 @operation(types.none)
-def store_uint16(builder: ir.IRBuilder, array: ir.Value, index: ir.Value, x: ir.Value) -> None:
+def store_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
     """The low half of each lane."""
-    write(builder, array, index, builder.trunc(x, ir.VectorType(I16, LANES)))
+    write(builder, memory, index, builder.trunc(x, ir.VectorType(I16, LANES)))
 
 
 @operation(types.none)
-def prefetch(builder: ir.IRBuilder, array: ir.Value, index: ir.Value) -> None:
-    """Start to bring this cache line in. The index may lie outside the array."""
-    address = builder.bitcast(builder.gep(array, [index]), I8.as_pointer())
+def prefetch(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> None:
+    """Start to bring this cache line in. The index may lie outside the memory."""
+    address = _locate(builder, memory, index, I8)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+@operation(types.none)
+def keep_loop_rolled(builder: ir.IRBuilder) -> None:
+    """LLVM does not unroll a loop that holds assembly, even of no instructions."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
