@@ -19,6 +19,8 @@ from fp4_moe_kernels.backends.cpu.dots import BLOCK_BYTES, WEIGHT_OFFSET, decode
 from fp4_moe_kernels.backends.cpu.floats import round_to_integer, size_bits
 from fp4_moe_kernels.backends.cpu.vectors import (
     LANES,
+    Bytes,
+    Floats,
     at_least,
     floats,
     from_bits,
@@ -109,25 +111,45 @@ def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, bl
 
 
 @inlined
+def _read_block(codes: np.ndarray, scales: np.ndarray, block: int) -> tuple[tuple[Bytes, ...], Floats]:
+    """A strip's decoded weights and their scales."""
+    is_mx = len(scales) * BLOCK_BYTES < len(codes) * LANES  # two blocks of MXFP4 share their scales
+    scale_index = (block >> is_mx) * LANES
+    prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
+    prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + 64)
+    prefetch(scales, scale_index + _PREFETCH_BYTES // 8)
+    scale = from_bits((load_uint8(scales, scale_index) << 20) + _LEAST_SCALE_BITS)
+    return decode_block(codes, block * BLOCK_BYTES), scale
+
+
+@inlined
+def _block_product(weights: tuple[Bytes, ...], blocks: np.ndarray, row: int, block: int, is_wide: bool) -> Floats:
+    """Decoded weights times one block of one row, still without the weights' scales."""
+    start = row * blocks.shape[1] + block * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
+    dots = dot(weights, blocks, start)
+    if is_wide:
+        dots = dots + dot_times_256(weights, blocks, start + _HIGH_BYTES)
+    unit = load_one_float(blocks, start + _UNIT)
+    return multiply_add(floats(dots), unit, load_one_float(blocks, start + _CORRECTION))
+
+
+@inlined
 def _add_strip(codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray, is_wide: bool, totals: np.ndarray) -> None:
     """Add one strip's products to `totals`, 16 for each row of `blocks`."""
-    num_rows, stride = blocks.shape
     num_blocks = len(codes) // BLOCK_BYTES
-    scale_shift = 0 if len(scales) == num_blocks * LANES else 1  # two blocks of MXFP4 share their scales
+    if len(blocks) == 1:  # the same sums, kept in registers
+        total = load_floats(totals, 0)
+        for block in range(num_blocks):
+            keep_loop_rolled()
+            weights, scale = _read_block(codes, scales, block)
+            total = multiply_add(_block_product(weights, blocks, 0, block, is_wide), scale, total)
+        store_floats(totals, 0, total)
+        return
     for block in range(num_blocks):
-        prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
-        prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + 64)
-        prefetch(scales, (block >> scale_shift) * LANES + _PREFETCH_BYTES // 8)
-        weights = decode_block(codes, block * BLOCK_BYTES)
-        scale = from_bits((load_uint8(scales, (block >> scale_shift) * LANES) << 20) + _LEAST_SCALE_BITS)
-        for row in range(num_rows):
+        weights, scale = _read_block(codes, scales, block)
+        for row in range(len(blocks)):
             keep_loop_rolled()  # unrolled, it spills the weights
-            start = row * stride + block * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
-            dots = dot(weights, blocks, start)
-            if is_wide:
-                dots = dots + dot_times_256(weights, blocks, start + _HIGH_BYTES)
-            unit = load_one_float(blocks, start + _UNIT)
-            product = multiply_add(floats(dots), unit, load_one_float(blocks, start + _CORRECTION))
+            product = _block_product(weights, blocks, row, block, is_wide)
             store_floats(totals, row * LANES, multiply_add(product, scale, load_floats(totals, row * LANES)))
 
 
