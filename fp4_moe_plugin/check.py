@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from fp4_moe_kernels import Activation
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape
-from fp4_moe_kernels.experts import best_gemm, cpu_kernel_for, check_sizes
+from fp4_moe_kernels.experts import best_gemm, check_sizes, cpu_kernel_for
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout

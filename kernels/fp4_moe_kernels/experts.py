@@ -70,6 +70,7 @@ class Fp4Experts(nn.Module):
             self.layer = CpuLayer(weights, activation, format)
         else:
             self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
+        self.input_types = self.layer.input_types
 
     @property
     def kernel(self) -> str:
@@ -95,8 +96,7 @@ class Fp4Experts(nn.Module):
         if x.requires_grad or topk_weights.requires_grad:
             x, topk_weights = x.detach(), topk_weights.detach()
         x, topk_weights = self.move_weights_to_inputs(x, topk_weights)
-        with launching_on(self.device):
-            return self.layer.forward(x, topk_weights, topk_ids, expert_map)
+        return self.layer.forward(x, topk_weights, topk_ids, expert_map)
 
     def move_weights_to_inputs(self, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
         if not self.weights_inputs:
@@ -123,8 +123,7 @@ class Fp4Experts(nn.Module):
             raise ValueError(
                 f"expert_map must be int32 or int64 [ids], not {expert_map.dtype} {list(expert_map.shape)}."
             )
-        takes_fp32 = self.kernel in ("cpu", "torch")
-        if x.dtype not in (torch.bfloat16, torch.float16) and not (takes_fp32 and x.dtype == torch.float32):
+        if x.dtype not in self.input_types:
             raise ValueError(f"x must be bfloat16 or float16, not {x.dtype}.")
         for tensor in (x, topk_weights, topk_ids, expert_map):
             if tensor is not None and tensor.device != self.device:

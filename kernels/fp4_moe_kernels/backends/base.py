@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels.formats.message import Messages
@@ -27,6 +28,7 @@ class Layer(nn.Module, ABC):
 
     name: str
     num_experts: int
+    input_types: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 
     @property
     @abstractmethod

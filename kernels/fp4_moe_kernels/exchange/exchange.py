@@ -128,8 +128,7 @@ class Exchange:
             part, slots = slice(first, first + self.capacity), min(self.capacity, total - first)
             tokens = Tokens(x[part], experts.layer.input_scale, topk_ids[part], topk_weights[part].float())
             inbox, ids, weights = self._deliver(tokens, slots)
-            with launching_on(self.device):
-                partial = experts.layer.forward(Messages(format, inbox, x.dtype), weights, ids, self.expert_map)
+            partial = experts.layer.forward(Messages(format, inbox, x.dtype), weights, ids, self.expert_map)
             results.append(self._send_back(partial, len(tokens.x)))
         return results[0] if len(results) == 1 else torch.cat([x[:0], *results])
 

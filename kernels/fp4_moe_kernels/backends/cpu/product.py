@@ -95,8 +95,8 @@ def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, bl
             start = block * _WIDE_BYTES
             largest = max_across(size_bits(x))
             is_finite = largest < FP32_EXPONENT_BITS
-            # The largest value comes to 2^14 or more, but stays under 127.5 * 2^8 so that its high byte fits.
-            step_exponent = at_least(((largest + (1 << 16)) >> 23) - 14, 2)
+            # The largest value comes to about 2^14 or more, but at most to 127 * 2^8, so that its high byte fits.
+            step_exponent = at_least(((largest + (1 << 17)) >> 23) - 14, 2)
             values = ints(round_to_integer(where(is_finite, x * from_bits((254 - step_exponent) << 23), 0)))
             store_values(blocks, start + _HIGH_BYTES, (values + 128) >> 8)
             step = where(is_finite, from_bits(step_exponent << 23), np.nan)

@@ -16,9 +16,12 @@ from fp4_moe_kernels.gemm.hopper_unpack import k_order
 from fp4_moe_kernels.matrix import Matrix
 from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.route import Routing
+from fp4_moe_kernels.target import launching_on
 
 
 class TritonLayer(Layer):
+    input_types = (torch.bfloat16, torch.float16)
+
     def __init__(self, weights: ExpertWeights, shape: LayerShape) -> None:
         super().__init__()
         self.shape = shape
@@ -56,17 +59,18 @@ class TritonLayer(Layer):
         first, second = self.first, self.second
 
         # Each buffer is dropped once its reader is launched, so that later ones can take its memory.
-        operand, routing = schedule.dispatch(source, topk_ids, expert_map, first.input_scale)
-        rows = schedule.first(operand, first, routing, x.dtype)
-        if trace is not None:
-            trace.append((rows, routing))
-        operand = rows, None, None
-        if schedule.requantize is not None:
-            operand = schedule.requantize(rows, routing, second.input_scale)
-        del rows
-        rows, row_scales = schedule.second(operand, second, routing, schedule.output_type), operand[2]
-        del operand
-        return schedule.combine(rows, row_scales, second.bias, topk_weights, routing)
+        with launching_on(source.device):
+            operand, routing = schedule.dispatch(source, topk_ids, expert_map, first.input_scale)
+            rows = schedule.first(operand, first, routing, x.dtype)
+            if trace is not None:
+                trace.append((rows, routing))
+            operand = rows, None, None
+            if schedule.requantize is not None:
+                operand = schedule.requantize(rows, routing, second.input_scale)
+            del rows
+            rows, row_scales = schedule.second(operand, second, routing, schedule.output_type), operand[2]
+            del operand
+            return schedule.combine(rows, row_scales, second.bias, topk_weights, routing)
 
     def halves(
         self,
