@@ -23,6 +23,7 @@ from fp4_moe_plugin.convert.rounding import global_scale_for, largest_size
 from fp4_moe_plugin.dense_moe import dense_moe, hidden_rows
 from fp4_moe_plugin.errors import CheckpointError
 from fp4_moe_plugin.hf_model import load_without_experts
+from fp4_moe_plugin.wide_products import WideProducts
 
 _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range to spare
 _PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many
@@ -61,7 +62,8 @@ def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: 
     decoder = model.get_decoder()
     decoder = decoder.get_decoder() if decoder is not model else decoder
     _stream_layers(decoder, device)
-    decoder(input_ids=windows.to(device), use_cache=False)
+    with WideProducts():
+        decoder(input_ids=windows.to(device), use_cache=False)
 
 
 def _stream_layers(decoder: Any, device: torch.device) -> None:

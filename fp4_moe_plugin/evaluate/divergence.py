@@ -25,6 +25,7 @@ from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.hf_model import Tokens, load_whole, load_without_experts
 from fp4_moe_plugin.load import build_experts
 from fp4_moe_plugin.options import Options
+from fp4_moe_plugin.wide_products import WideProducts
 
 _SCORED_AT_ONCE = 64
 _RUN = 64  # neighbouring tokens err together, so the standard error is taken over runs of this many
@@ -52,6 +53,8 @@ class Model:
         self.module: Any
         self.module, self.slots = (load_whole(checkpoint), []) if whole else load_without_experts(checkpoint)
         self.module.to(self.device)
+        if whole and self.device.type == "cpu":  # its grouped product would pass `WideProducts` by
+            self.module.set_experts_implementation("eager")
 
     def use(self, activations: str, quantize: bool = True) -> str:
         """The format that `activations` came to. Unless `quantize`, an unquantized layer stays as it is."""
@@ -73,7 +76,7 @@ class Model:
 
     def logits(self, window: Tensor, hook: Callable[..., Tensor | None]) -> Tensor:
         """`hook` is a forward hook on the output head."""
-        with self.module.get_output_embeddings().register_forward_hook(hook):
+        with self.module.get_output_embeddings().register_forward_hook(hook), WideProducts():
             return self.module(input_ids=window.to(self.device), use_cache=False).logits
 
 
@@ -102,7 +105,8 @@ def measure(
         scores: list[Tensor] = []
         for window, state, targets in zip(windows, states, ids[1:].split(tokenizer.window), strict=True):
             # The reference's logits ride along as a second sequence, to be scaled or capped as the model's are.
-            theirs = head(state.to(model.device))
+            with WideProducts():
+                theirs = head(state.to(model.device))
             both = model.logits(window, lambda _, __, ours, theirs=theirs: torch.cat([ours, theirs]))
             parts = both[:, len(tokenizer.prefix) :].split(_SCORED_AT_ONCE, 1)
             scores += map(_score, parts, targets.to(model.device).split(_SCORED_AT_ONCE))

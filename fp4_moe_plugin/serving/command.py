@@ -45,5 +45,5 @@ def serve(arguments: Sequence[str]) -> None:
     has_gpu = cpu.has_gpu()
     command, environment = serve_command(arguments, os.environ, has_gpu)
     if not has_gpu:
-        print("fp4-moe: no GPU is in use, so vLLM runs on the CPU. Expect a few tokens a second.", file=sys.stderr)
+        print("fp4-moe: no GPU is in use, so vLLM runs on the CPU.", file=sys.stderr)
     os.execve(command[0], command, environment)

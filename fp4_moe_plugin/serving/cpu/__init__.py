@@ -1,6 +1,7 @@
 """An opt-in platform that runs the CUDA build of vLLM on a machine with no GPU, for trying and testing.
 
-The scheduler, loaders and model runner are vLLM's own; the runner's Triton kernels are interpreted.
+The scheduler, loaders and model runner are vLLM's own; the runner's Triton kernels are interpreted, but for
+those of every step, which have stand-ins here.
 """
 
 import os

@@ -10,6 +10,7 @@ from fp4_moe_kernels.backends.base import local_experts
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
 from fp4_moe_plugin.dense_moe import Expert, dense_moe
 from fp4_moe_plugin.serving.internals import activation_of
+from fp4_moe_plugin.wide_products import WideProducts
 
 
 def _apply(
@@ -28,7 +29,9 @@ def _apply(
         return by_projection(w1, w2, expert), by_projection(self.w1_bias, self.w2_bias, expert)
 
     weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-    output.copy_(dense_moe(fetch, activation, hidden_states, weights, local_experts(topk_ids, len(w1), expert_map)))
+    experts = local_experts(topk_ids, len(w1), expert_map)
+    with WideProducts():
+        output.copy_(dense_moe(fetch, activation, hidden_states, weights, experts))
 
 
 def install() -> None:

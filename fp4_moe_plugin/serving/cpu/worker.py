@@ -16,7 +16,8 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
-from fp4_moe_plugin.serving.cpu import experts
+from fp4_moe_kernels.backends.cpu import dense
+from fp4_moe_plugin.serving.cpu import bookkeeping, experts, sampling
 
 
 def replace_compiled_operations() -> None:
@@ -26,7 +27,10 @@ def replace_compiled_operations() -> None:
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
     linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
     _cpu_ops.causal_conv1d_weight_pack = lambda weight: weight
+    layer_utils.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: dense.linear(x, weight, bias)
+    bookkeeping.install()
     experts.install()
+    sampling.install()
 
 
 class Worker(CPUWorker):

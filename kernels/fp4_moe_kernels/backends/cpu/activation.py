@@ -70,7 +70,7 @@ def activate(curve: Curve, gate: Floats, up: Floats) -> Floats:
         return curved
     up = at_least(at_most(up, curve.limit), -curve.limit)
     if curve.up_cap < np.inf:
-        up = curve.up_cap * _tanh(up / curve.up_cap)
+        up = curve.up_cap * tanh(up / curve.up_cap)
     return curved * (up + curve.beta)
 
 
@@ -88,7 +88,7 @@ def _apply(curve: Curve, x: Floats) -> Floats:
         return x * where(x < 0, tail, 1 - tail)
     if curve.function == _GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 u)
         return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return curve.gate_cap * _tanh(x / curve.gate_cap) * _sigmoid(x)
+    return curve.gate_cap * tanh(x / curve.gate_cap) * _sigmoid(x)
 
 
 @inlined
@@ -101,7 +101,7 @@ def _polynomial(coefficients: tuple[float, ...], x: Floats) -> Floats:
 
 
 @inlined
-def _exp(x: Floats) -> Floats:
+def exp(x: Floats) -> Floats:
     """2^n * exp(r), with |r| at most ln(2) / 2. It is 0 below -87 and infinite above 88."""
     n = round_to_integer(where(magnitude(x) < 89, x, 0) * (1 / math.log(2)))
     r = (x - n * _LN2_HIGH) - n * _LN2_LOW
@@ -111,11 +111,11 @@ def _exp(x: Floats) -> Floats:
 
 @inlined
 def _sigmoid(x: Floats) -> Floats:
-    return 1 / (1 + _exp(0 - x))
+    return 1 / (1 + exp(0 - x))
 
 
 @inlined
-def _tanh(x: Floats) -> Floats:
+def tanh(x: Floats) -> Floats:
     """Near zero the closed form would cancel."""
     return where(magnitude(x) < 0.2, x * _polynomial(_TANH_SERIES, x * x), 2 * _sigmoid(2 * x) - 1)
 
@@ -124,4 +124,4 @@ def _tanh(x: Floats) -> Floats:
 def _erfc(z: Floats) -> Floats:
     """For z from zero up."""
     t = 1 / multiply_add(z, _ERFC_P, 1)
-    return t * _polynomial(_ERFC_SERIES, t) * _exp(0 - z * z)
+    return t * _polynomial(_ERFC_SERIES, t) * exp(0 - z * z)

@@ -15,7 +15,7 @@ from fp4_moe_kernels.backends.cpu.compiler import entry, inlined, outlined
 from fp4_moe_kernels.backends.cpu.floats import load_typed, round_to_type, store_typed
 from fp4_moe_kernels.backends.cpu.product import TILE_ROWS, Rows, Weights, encode_row, multiply_tile
 from fp4_moe_kernels.backends.cpu.quantize import Quantizer, quantize_row
-from fp4_moe_kernels.backends.cpu.team import claim, run_in_team, seconds, thread_number, wait_for_all
+from fp4_moe_kernels.backends.cpu.team import claim, finish, run_in_team, seconds, seconds_worked, thread_number
 from fp4_moe_kernels.backends.cpu.vectors import (
     LANES,
     first_lane,
@@ -85,7 +85,6 @@ class Scratch(NamedTuple):
     values: np.ndarray
     block_scales: np.ndarray
     totals: np.ndarray
-    worked: np.ndarray
 
 
 class _Job(NamedTuple):
@@ -103,16 +102,16 @@ class _Job(NamedTuple):
 def run_layer(layer: Converted, batch: Batch, threads: int) -> float:
     """Fill `batch.out`, and return the seconds that the calling thread spent working. `layer` is (Experts, Scratch)."""
     experts, scratch = contents(layer)
-    scratch.worked[0] = 0
+    worked = 0.0
     step = len(scratch.sums) // batch.top_k
     for first_token in range(0, batch.num_tokens, step):
-        began = seconds()
         num_tokens = min(step, batch.num_tokens - first_token)
         num_tiles = _route(batch, first_token * batch.top_k, num_tokens * batch.top_k, scratch)
         scratch.progress[:] = 0
-        scratch.worked[0] += seconds() - began
         run_in_team(_work, _Job(experts, batch, scratch, first_token, num_tokens, num_tiles), threads)
-    return scratch.worked[0]
+        for phase in range(len(scratch.progress)):
+            worked += seconds_worked(scratch.progress[phase])
+    return worked
 
 
 @inlined
@@ -169,7 +168,7 @@ def _work(job: _Job) -> None:
     """What each thread runs."""
     experts, batch, scratch = job.experts, job.batch, job.scratch
     thread = thread_number()
-    for phase in range(_COMBINE + 1):
+    for phase in range(len(scratch.progress)):
         began = seconds()
         weights = experts.first if phase == _FIRST_GEMM else experts.second
         is_gemm = phase in (_FIRST_GEMM, _SECOND_GEMM)
@@ -196,9 +195,7 @@ def _work(job: _Job) -> None:
                     _activate_pair(job, item, thread)
                 else:
                     _combine_token(job, item, thread)
-        if thread == 0:
-            scratch.worked[0] += seconds() - began
-        wait_for_all(scratch.progress[phase], done, total)
+        finish(scratch.progress[phase], began, done, total)
 
 
 @inlined

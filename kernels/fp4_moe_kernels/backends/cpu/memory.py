@@ -44,5 +44,4 @@ def scratch_for(caller: int, threads: int, num_experts: int, hidden: int, interm
         values=allocate(np.float32, threads, widest),  # this and the next two: each thread's own
         block_scales=allocate(np.float32, threads, widest),
         totals=allocate(np.float32, threads, TILE_ROWS * LANES),
-        worked=allocate(np.float64, 1),
     )

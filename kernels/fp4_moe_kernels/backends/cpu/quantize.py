@@ -68,7 +68,7 @@ class Quantizer(NamedTuple):
 
 
 @outlined
-def quantize_row(quantizer: Quantizer, global_scale: float, row: np.ndarray, block_scales: np.ndarray) -> float:
+def quantize_row(quantizer: Quantizer, global_scale: float, row: np.ndarray, block_scales: np.ndarray) -> np.float32:
     """Turn an FP32 row into its elements, in place, and return its row scale.
 
     block_scales: gets one FP32 scale for each 16 values. A block with NaN or Inf gets NaN, and elements of zero.

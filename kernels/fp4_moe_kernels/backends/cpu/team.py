@@ -8,9 +8,8 @@ wait only for work that is under way, never for a thread that has not arrived.
 import ctypes
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from llvmlite import binding, ir
 from numba.core import cgutils, types
@@ -27,10 +26,13 @@ team_size = types.ExternalFunction("omp_get_num_threads", types.int32())
 seconds = types.ExternalFunction("omp_get_wtime", types.float64())
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
-# A phase of work has an int64 array of this size, zeroed beforehand. Each counter has a cache line to itself.
+# A phase of work has int64 counters, from `new_progress` or in an array of this size that is zeroed beforehand.
+# Its two counters lie in different cache lines.
+Progress: TypeAlias = Any
 PROGRESS_SIZE = 16
 _CLAIMED = 0
 _DONE = 8
+_WORKED = 9  # nanoseconds, of the calling thread
 _SPINS = 20_000  # some microseconds, after which the awaited thread may well need this very core
 
 
@@ -57,6 +59,17 @@ def run_in_team(typing_context: Any, function: Any, argument: Any, threads: Any)
     return types.none(function, argument, types.int64), generate
 
 
+@intrinsic
+def new_progress(_typing_context: Any) -> Any:
+    """Counters that last until the calling function returns."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _signature: Any, _values: Any) -> ir.Value:
+        counters = cgutils.alloca_once_value(builder, ir.ArrayType(ir.IntType(64), PROGRESS_SIZE)(None))
+        return builder.bitcast(counters, ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(), generate
+
+
 @operation(types.int64)
 def _fetch_add(builder: ir.IRBuilder, counters: ir.Value, index: ir.Value, amount: ir.Value) -> ir.Value:
     return builder.atomic_rmw("add", builder.gep(counters, [index]), amount, "acq_rel")
@@ -68,7 +81,7 @@ def _fetch(builder: ir.IRBuilder, counters: ir.Value, index: ir.Value) -> ir.Val
 
 
 @inlined
-def claim(progress: np.ndarray, total: int, most: int) -> range:
+def claim(progress: Progress, total: int, most: int) -> range:
     """The next of `total` items for this thread; none when all are taken. Shares shrink, so threads end together."""
     share = max(1, min(most, (total - _fetch(progress, _CLAIMED)) // (2 * team_size())))
     first = _fetch_add(progress, _CLAIMED, share)
@@ -76,14 +89,22 @@ def claim(progress: np.ndarray, total: int, most: int) -> range:
 
 
 @inlined
-def wait_for_all(progress: np.ndarray, done: int, total: int) -> None:
-    """Report the items that this thread has done, and wait for the rest."""
+def finish(progress: Progress, began: float, done: int, total: int) -> None:
+    """Report the items that this thread has done since `began`, and wait for the rest."""
+    if thread_number() == 0:
+        progress[_WORKED] = int((seconds() - began) * 1e9)
     _fetch_add(progress, _DONE, done)
     spins = 0
     while _fetch(progress, _DONE) < total:
         spins += 1
         if spins > _SPINS:
             _yield_core()
+
+
+@inlined
+def seconds_worked(progress: Progress) -> float:
+    """By the calling thread in this phase: what a kernel returns to the `Governor`."""
+    return progress[_WORKED] * 1e-9
 
 
 class Governor:

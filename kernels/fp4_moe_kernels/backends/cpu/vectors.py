@@ -190,6 +190,17 @@ def sum_across(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @operation(types.float32)
+def total_of(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The sum of `Floats`, by halves."""
+    lanes = LANES
+    while lanes > 1:
+        lanes //= 2
+        low, high = (ir.VectorType(I32, lanes)(list(range(start, start + lanes))) for start in (0, lanes))
+        x = builder.fadd(builder.shuffle_vector(x, x, low), builder.shuffle_vector(x, x, high))
+    return builder.extract_element(x, I32(0))
+
+
+@operation(types.float32)
 def first_lane(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.extract_element(x, I32(0))
 
@@ -244,6 +255,12 @@ def store_one_float(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x:
 def store_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
     """The low half of each lane."""
     write(builder, memory, index, builder.trunc(x, ir.VectorType(I16, LANES)))
+
+
+@operation(types.none)
+def store_one_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
+    """The low half of the first lane."""
+    write(builder, memory, index, builder.trunc(builder.extract_element(x, I32(0)), I16))
 
 
 @operation(types.none)

@@ -1,0 +1,193 @@
+"""Attention for requests of one new token each, compiled. It reads the paged cache in place."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4_moe_kernels.backends.cpu.activation import exp, tanh
+from fp4_moe_kernels.backends.cpu.compiler import entry, inlined, outlined
+from fp4_moe_kernels.backends.cpu.floats import TYPE_NUMBERS, load_typed, store_typed
+from fp4_moe_kernels.backends.cpu.team import (
+    GOVERNOR,
+    Progress,
+    claim,
+    finish,
+    new_progress,
+    run_in_team,
+    seconds,
+    seconds_worked,
+    thread_number,
+)
+from fp4_moe_kernels.backends.cpu.vectors import (
+    LANES,
+    floats,
+    load_floats,
+    load_one_float,
+    multiply_add,
+    store_floats,
+    total_of,
+)
+
+
+class Settings(NamedTuple):
+    """window: how many tokens a query sees, or 0 for all. soft_cap: of the scores, or 0 for none."""
+
+    scale: float
+    window: int
+    soft_cap: float
+
+
+class Requests(NamedTuple):
+    """tokens: int64 [requests], each one's place in the batch. lengths: likewise, with the new token.
+
+    block_tables: int32 [requests, blocks].
+    """
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    block_tables: np.ndarray
+
+
+class _Tensors(NamedTuple):
+    """Addresses, with strides in elements. `sinks` is FP32, or 0."""
+
+    type_number: int
+    query: int
+    query_stride: int
+    out: int
+    out_stride: int
+    sinks: int
+    cache: int
+    block_stride: int
+    head_stride: int
+    slot_stride: int
+    block_size: int
+    kv_heads: int
+    group: int
+    head_size: int
+
+
+def can_attend(query: Tensor, cache: Tensor, out: Tensor) -> bool:
+    head_size = query.shape[2]
+    is_packed = query.stride()[1:] == out.stride()[1:] == (head_size, 1) and cache.stride(3) == 1
+    return is_packed and head_size % LANES == 0 and query.dtype == cache.dtype == out.dtype
+
+
+def attend(
+    query: Tensor, cache: Tensor, sinks: Tensor | None, requests: Requests, settings: Settings, out: Tensor
+) -> None:
+    """query, out: [tokens, heads, head size]. cache: [blocks, kv heads, block size, 2 * head size]. sinks: [heads]."""
+    _, heads, head_size = query.shape
+    _, kv_heads, block_size, _ = cache.shape
+    block_stride, head_stride, slot_stride, _ = cache.stride()
+    sinks = None if sinks is None else sinks.float().contiguous()
+    tensors = _Tensors(
+        type_number=TYPE_NUMBERS[query.dtype],
+        query=query.data_ptr(),
+        query_stride=query.stride(0),
+        out=out.data_ptr(),
+        out_stride=out.stride(0),
+        sinks=0 if sinks is None else sinks.data_ptr(),
+        cache=cache.data_ptr(),
+        block_stride=block_stride,
+        head_stride=head_stride,
+        slot_stride=slot_stride,
+        block_size=block_size,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        head_size=head_size,
+    )
+    most_scores = requests.block_tables.shape[1] * block_size + 2 * LANES
+    scratch = np.empty((torch.get_num_threads(), head_size + most_scores), dtype=np.float32)
+    GOVERNOR.run(_attend, tensors, requests, settings, scratch)
+
+
+@entry
+def _attend(tensors: _Tensors, requests: Requests, settings: Settings, scratch: np.ndarray, threads: int) -> float:
+    progress = new_progress()
+    run_in_team(_work, (tensors, requests, settings, scratch, progress), threads)
+    return seconds_worked(progress)
+
+
+@outlined
+def _work(job: tuple[_Tensors, Requests, Settings, np.ndarray, Progress]) -> None:
+    """An item is one request's heads that share their keys and values."""
+    tensors, requests, settings, scratch, progress = job
+    began = seconds()
+    total = len(requests.tokens) * tensors.kv_heads
+    done = 0
+    while True:
+        items = claim(progress, total, total)
+        if len(items) == 0:
+            break
+        done += len(items)
+        for item in items:
+            request, kv_head = divmod(item, tensors.kv_heads)
+            for head in range(kv_head * tensors.group, (kv_head + 1) * tensors.group):
+                _attend_head(tensors, requests, settings, request, head, scratch[thread_number()])
+    finish(progress, began, done, total)
+
+
+@inlined
+def _attend_head(
+    tensors: _Tensors, requests: Requests, settings: Settings, request: int, head: int, scratch: np.ndarray
+) -> None:
+    size, kind = tensors.head_size, tensors.type_number
+    end = requests.lengths[request]
+    first = max(0, end - settings.window) if settings.window else 0
+    blocks = requests.block_tables[request]
+    row = scratch[:size]  # the query, and later the sum of the values
+    scores = scratch[size:]
+
+    query = requests.tokens[request] * tensors.query_stride + head * size
+    for column in range(0, size, LANES):
+        store_floats(row, column, load_typed(tensors.query, query + column, kind) * settings.scale)
+    for position in range(first, end):
+        key = _slot(tensors, blocks, head, position)
+        products = floats(0)
+        for column in range(0, size, LANES):
+            products = multiply_add(load_typed(tensors.cache, key + column, kind), load_floats(row, column), products)
+        scores[position - first] = total_of(products)
+
+    total = _exponentiate(tensors, settings.soft_cap, head, scores, end - first)
+
+    row[:] = 0
+    for position in range(first, end):
+        value = _slot(tensors, blocks, head, position) + size
+        weight = load_one_float(scores, position - first)
+        for column in range(0, size, LANES):
+            values = load_typed(tensors.cache, value + column, kind)
+            store_floats(row, column, multiply_add(values, weight, load_floats(row, column)))
+    out = requests.tokens[request] * tensors.out_stride + head * size
+    for column in range(0, size, LANES):
+        store_typed(tensors.out, out + column, load_floats(row, column) / total, kind)
+
+
+@inlined
+def _slot(tensors: _Tensors, blocks: np.ndarray, head: int, position: int) -> int:
+    """Where in the cache this position's key begins. Its value follows."""
+    block, slot = divmod(np.uint32(position), np.uint32(tensors.block_size))
+    kv_head = head // tensors.group
+    return blocks[block] * tensors.block_stride + kv_head * tensors.head_stride + slot * tensors.slot_stride
+
+
+@inlined
+def _exponentiate(tensors: _Tensors, soft_cap: float, head: int, scores: np.ndarray, count: int) -> float:
+    """Turn `count` scores into softmax's numerators, and return its denominator. A sink is a score with no value."""
+    if soft_cap:
+        for start in range(0, count, LANES):
+            store_floats(scores, start, soft_cap * tanh(load_floats(scores, start) / soft_cap))
+    store_floats(scores, count, load_one_float(tensors.sinks, 4 * head) if tensors.sinks else floats(-math.inf))
+    store_floats(scores, count + 1, floats(-math.inf))
+    largest = scores[count]
+    for score in scores[:count]:
+        largest = max(largest, score)
+    total = floats(0)
+    for start in range(0, count + 1, LANES):
+        weights = exp(load_floats(scores, start) - largest)
+        store_floats(scores, start, weights)
+        total = total + weights
+    return total_of(total)
