@@ -114,21 +114,30 @@ def check(model: Model) -> None:
 def bench(
     shape: Annotated[list[str] | None, Option(help="Names such as qwen3-30b, or H,I,E,K.")] = None,
     weights: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: the shape's own.")] = None,
-    activations: Annotated[list[str] | None, Option(help="Default: fp8 bf16 nvfp4.")] = None,
+    activations: Annotated[list[str] | None, Option(help="Default: fp8 bf16 nvfp4; on a CPU, bf16 nvfp4.")] = None,
     tokens: Annotated[list[int] | None, Option(help="Batch sizes.")] = None,
     routing: Annotated[Literal["even", "skewed"], Option()] = "even",
-    peers: Annotated[list[str] | None, Option(help="vLLM's --moe-backend names to time besides auto.")] = None,
+    peers: Annotated[list[str] | None, Option(help="vLLM's --moe-backend names; on a CPU, llama.cpp.")] = None,
+    llama_cpp: Annotated[Path | None, Option(envvar="GGML_LIB", help="The folder of llama.cpp's libraries.")] = None,
     wire: Annotated[bool, Option("--wire", help="Time quantizing and packing tokens, instead of the layer.")] = False,
     json: Json = False,
     plot: Plot = None,
 ) -> None:
-    """Time the plugin's MoE layer beside vLLM's own."""
+    """Time the plugin's MoE layer beside vLLM's own, or on a CPU beside llama.cpp's."""
     from fp4_moe_plugin.bench.command import bench
 
     bench(
-        shapes=shape or (), weights=weights, activations=activations or (), peers=peers or (), tokens=tokens or (),
-        skewed=routing == "skewed", wire=wire, as_json=json, plot=plot,
-    )  # fmt: skip
+        shapes=shape or (),
+        weights=weights,
+        activations=activations or (),
+        peers=peers or (),
+        llama_cpp=llama_cpp,
+        tokens=tokens or (),
+        skewed=routing == "skewed",
+        wire=wire,
+        as_json=json,
+        plot=plot,
+    )
 
 
 def _spread_lists(arguments: list[str]) -> list[str]:

@@ -1,1 +1,1 @@
-"""`fp4-moe bench`: the plugin beside vLLM, both built and called through vLLM's MoE layer."""
+"""`fp4-moe bench`: the plugin beside vLLM's backends on a GPU, and beside llama.cpp on a CPU."""

@@ -3,67 +3,130 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from fp4_moe_plugin.bench.ggml import Ggml
+from fp4_moe_plugin.bench.memory import require_room
+from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, note, plot_timings, timing_lines
 from fp4_moe_plugin.display import check_plot_path, results_stream
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.serving import cpu
 
 _GPU_SHAPES = ("qwen3-30b", "deepseek-tp8", "mixtral-8x7b", "gpt-oss-120b")
 _GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
+_GPU_ACTIVATIONS = ("fp8", "bf16", "nvfp4")
+_CPU_SHAPES = ("granite-1b",)
+_CPU_TOKENS = (1, 8, 64, 512)
+_CPU_ACTIVATIONS = ("bf16", "nvfp4")
 _MOST_TOKENS = 2**20
 
 
 def bench(
-    *, shapes: Sequence[str], weights: str | None, activations: Sequence[str], peers: Sequence[str],
-    tokens: Sequence[int], skewed: bool, wire: bool, as_json: bool, plot: Path | None,
-) -> None:  # fmt: skip
-    """Empty lists take their defaults, which are smaller on a CPU."""
+    *,
+    shapes: Sequence[str],
+    weights: str | None,
+    activations: Sequence[str],
+    peers: Sequence[str],
+    llama_cpp: Path | None,
+    tokens: Sequence[int],
+    skewed: bool,
+    wire: bool,
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    """Empty lists take their defaults. If one of our layers fails, the rest are timed, and the exit status is 1."""
     has_gpu = cpu.has_gpu()
     os.environ.update(cpu.LOOPBACK | ({} if has_gpu else cpu.ENVIRONMENT))  # before Triton and vLLM are imported
-    from fp4_moe_plugin.bench.report import plot_timings, timing_lines
     from fp4_moe_plugin.bench.shapes import parse_shape
     from fp4_moe_plugin.bench.timing import Machine
     from fp4_moe_plugin.options import Options
 
     device = torch.device("cuda:0" if has_gpu else "cpu")
-    chosen = {name: parse_shape(name, weights) for name in shapes or (_GPU_SHAPES if has_gpu else ["granite-1b"])}
-    tokens = sorted(set(tokens or (_GPU_TOKENS if has_gpu else _GPU_TOKENS[:4])))
+    chosen = {name: parse_shape(name, weights) for name in shapes or (_GPU_SHAPES if has_gpu else _CPU_SHAPES)}
+    tokens = sorted(set(tokens or (_GPU_TOKENS if has_gpu else _CPU_TOKENS)))
     if not 0 < tokens[0] <= tokens[-1] <= _MOST_TOKENS:
         raise InputError(f"--tokens takes numbers from 1 to {_MOST_TOKENS}.")
-    formats = [Options(name).activations for name in dict.fromkeys(activations or ("fp8", "bf16", "nvfp4"))]
+    activations = activations or (_GPU_ACTIVATIONS if has_gpu else _CPU_ACTIVATIONS)
+    formats = [Options(name).activations for name in dict.fromkeys(activations)]
     if wire and "auto" in formats:
         raise InputError("--wire times one format at a time. Name it, instead of auto.")
     check_plot_path(plot)
-    where = torch.cuda.get_device_name(device) if has_gpu else f"CPU, {torch.get_num_threads()} threads"
-    title = ", ".join([where, *(f"{name} {version(name)}" for name in ("torch", "triton", "vllm"))])
+    ggml = _load_llama_cpp(llama_cpp, has_gpu, wire) if LLAMA_CPP in peers else None
+    groups = backend_groups(peers, formats, has_gpu)
+    if not wire:
+        for name, shape in chosen.items():
+            require_room(name, shape.weight_bytes, len(groups[0]), device)
+    title = _title(device, ggml)
+    timings: list[Timing] = []
+    failures: list[str] = []
 
     with results_stream() as results:
-        notes = sys.stderr if as_json else results
-        print(title, file=notes)
+
+        def collect(measured: Iterable[Timing], label: str) -> None:
+            try:
+                for timing in measured:
+                    timings.append(timing)
+                    if as_json:
+                        print(json.dumps(asdict(timing)), file=results, flush=True)
+            except Exception as error:
+                traceback.print_exc()
+                note(f"failed: {label}: {type(error).__name__}: {error}".splitlines()[0])
+                failures.append(label)
+
+        heading = sys.stderr if as_json else results
+        print(title, file=heading)
         if not has_gpu:
-            print("No GPU: this times the CPU path, where vLLM has no FP4 backend to compare with.", file=notes)
-        machine, timings = Machine.measure(device), []
+            print("No GPU: this times the CPU path, where vLLM has no FP4 backend to compare with.", file=heading)
+        machine = Machine.measure(device)
         for name, shape in chosen.items():
             if wire:
                 from fp4_moe_plugin.bench.wire import time_wire
 
-                measured = time_wire(name, shape, formats, tokens, machine, device)
+                collect(time_wire(name, shape, formats, tokens, machine, device), name)
             else:
                 from fp4_moe_plugin.bench.layers import time_layers
 
-                backends = [*dict.fromkeys(["auto"] * has_gpu + [*peers]), *(f"fp4_moe-{name}" for name in formats)]
-                measured = time_layers(name, shape, backends, tokens, skewed, machine, device)
-            for timing in measured:
-                timings.append(timing)
-                if as_json:
-                    print(json.dumps(asdict(timing)), file=results)
+                for group in groups:
+                    label = f"{name} on {', '.join(group)}"
+                    collect(time_layers(name, shape, group, tokens, skewed, machine, device, ggml), label)
         if not as_json:
             print("", *timing_lines(timings), sep="\n", file=results)
-    if plot:
+    if plot and timings:
         plot_timings(timings, title, plot)
+    if failures:
+        sys.exit(f"fp4-moe: figures are missing for {'; '.join(failures)}.")
+
+
+def backend_groups(peers: Sequence[str], formats: Sequence[str], has_gpu: bool) -> list[list[str]]:
+    """The backends of a group are held at once and timed in turns.
+
+    A CPU is shared with other processes, so its speed drifts. A GPU's is steady, and its memory is scarce.
+    """
+    ours = [f"fp4_moe-{name}" for name in formats]
+    if has_gpu:
+        return [[backend] for backend in dict.fromkeys(["auto", *peers, *ours])]
+    return [list(dict.fromkeys([*peers, *ours]))]
+
+
+def _load_llama_cpp(folder: Path | None, has_gpu: bool, wire: bool) -> Ggml:
+    if wire:
+        raise InputError("llama.cpp has nothing that --wire times. Drop one of the two.")
+    if has_gpu:
+        raise InputError("llama.cpp is timed on the CPU only. Set FP4_MOE_CPU=1 to pass over the GPU.")
+    if folder is None:
+        raise InputError("--peers llama.cpp needs --llama-cpp FOLDER. docs/benchmarking.md says how to build it.")
+    return Ggml(folder)
+
+
+def _title(device: torch.device, ggml: Ggml | None) -> str:
+    parts = [torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"]
+    parts += [f"{name} {version(name)}" for name in ("torch", "triton", "vllm")]
+    if ggml is not None:
+        parts.append(ggml.description)
+    return ", ".join(parts)

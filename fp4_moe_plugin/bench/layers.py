@@ -1,93 +1,132 @@
-"""Timing MoE layers from routed tokens to combined output. Each result is checked before it is timed."""
+"""Timing MoE layers on the same weights, tokens and routings. Each result is checked before it is timed."""
 
 import functools
 import gc
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fp4_moe_kernels import ExpertWeights
-from fp4_moe_kernels.backends.gpu.layer import TritonLayer
-from fp4_moe_kernels.backends.reference import ReferenceLayer
-from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, compare
-from fp4_moe_kernels.formats.spec import FORMATS, NVFP4_RANGE
-from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
-from fp4_moe_plugin.bench.report import Timing
+from fp4_moe_plugin.bench.checks import FP4_TOLERANCE, FP8_TOLERANCE, Check
+from fp4_moe_plugin.bench.ggml import Ggml
+from fp4_moe_plugin.bench.llama_cpp import LlamaCppLayers
+from fp4_moe_plugin.bench.memory import cold_copies
+from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, is_ours, note
 from fp4_moe_plugin.bench.shapes import Routing, Shape, routings
-from fp4_moe_plugin.bench.timing import Machine, microseconds
-from fp4_moe_plugin.serving.internals import activation_of
-from fp4_moe_plugin.serving.standalone import moe_layer
+from fp4_moe_plugin.bench.timing import Machine
+from fp4_moe_plugin.bench.turns import Step, microseconds_in_turns
+from fp4_moe_plugin.bench.weights import bench_weights
+from fp4_moe_plugin.serving.standalone import StandaloneLayer, moe_layer, warm_up
 
-_CHECKED_TOKENS = 8
+
+class Contender(Protocol):
+    """The copies of one backend's layer."""
+
+    kernel: str
+
+    def checked_steps(self, check: Check, cases: Sequence[Routing]) -> list[Step]:
+        """Pass `check`, then give a call on its tokens for each routing and, within that, each copy."""
 
 
 def time_layers(
-    name: str, shape: Shape, backends: Sequence[str], tokens: Sequence[int], skewed: bool, machine: Machine,
+    name: str,
+    shape: Shape,
+    backends: Sequence[str],
+    tokens: Sequence[int],
+    skewed: bool,
+    machine: Machine,
     device: torch.device,
-) -> Iterator[Timing]:  # fmt: skip
-    weights = _weights(shape, device)
-    for backend in backends:
+    ggml: Ggml | None = None,
+) -> Iterator[Timing]:
+    """Each timing as soon as it is taken. A peer that fails is left out with a note; a failure of ours is raised."""
+    gc.collect()  # the layers of the last call are in reference cycles
+    torch.cuda.empty_cache()
+    weights = bench_weights(shape, device)
+    copies = cold_copies(shape.weight_bytes, device)
+    if copies is None:
+        note(f"{name} is so small that its weights are read from the cache.")
+        copies = 1
+    contenders: dict[str, Contender] = {}
+
+    @contextmanager
+    def leaving_out_on_failure(backend: str) -> Iterator[None]:
         try:
-            with moe_layer(shape, weights, backend, max(tokens)) as layer:
-                check, timings = _Checker(layer, weights, backend), []
-                for count in sorted(tokens, reverse=True):  # vLLM's workspace grows once, before any graph
-                    x = torch.randn(
-                        count, shape.hidden, generator=torch.Generator(device).manual_seed(0), device=device
-                    )
-                    x, cases = x.bfloat16(), routings(shape, count, skewed, device)
-                    padded = torch.nn.functional.pad(x, (0, layer.moe_config.hidden_dim - shape.hidden))
-                    check(x, cases[0], _call(layer, padded.clone(), cases[0])[:, : shape.hidden])
-                    us = microseconds([functools.partial(_call, layer, padded, case) for case in cases], device)
-                    timings.append(Timing(name, backend, count, us, machine.floor_us(shape, cases)))
-            yield from reversed(timings)
+            yield
         except Exception as error:
-            if backend.startswith("fp4_moe"):
+            if is_ours(backend):
                 raise
-            print(f"vLLM's {backend} backend is left out for {name}: {error}", file=sys.stderr)
-        layer = check = None  # type: ignore[assignment]
-        gc.collect()
-        torch.cuda.empty_cache()
+            contenders.pop(backend, None)
+            peer = backend if backend == LLAMA_CPP else f"vLLM's {backend} backend"
+            note(f"{peer} is left out for {name}: {' '.join(str(error).split()) or type(error).__name__}")
+
+    with ExitStack() as stack:
+        for backend in backends:
+            with leaving_out_on_failure(backend):
+                if backend == LLAMA_CPP:
+                    assert ggml is not None
+                    contenders[backend] = stack.enter_context(closing(LlamaCppLayers(ggml, shape, weights, copies)))
+                else:
+                    contenders[backend] = _VllmLayers(stack, backend, shape, weights, copies, max(tokens))
+                note(f"{name} on {backend}: kernel {contenders[backend].kernel}.")
+        for count in tokens:
+            if not contenders:
+                return
+            cases = routings(shape, count, skewed, device)
+            check = Check(weights, shape.function, _tokens(shape, count, device), cases[0])
+            steps = {}
+            for backend in list(contenders):
+                with leaving_out_on_failure(backend):
+                    steps[backend] = contenders[backend].checked_steps(check, cases)
+            times = {}
+            with leaving_out_on_failure(backends[-1]):  # on a GPU it is the only one, and capturing it can fail
+                times = microseconds_in_turns(steps, device)
+            for backend, us in times.items():
+                yield Timing(name, backend, count, us, machine.floor_us(shape, cases))
 
 
-def _weights(shape: Shape, device: torch.device) -> ExpertWeights:
-    weights = random_weights(
-        shape.weights, shape.experts, shape.hidden, shape.intermediate, torch.Generator(device).manual_seed(0),
-        gated=shape.gated, bias=torch.bfloat16 if shape.is_gpt_oss else None,
-        input_scales=(NVFP4_RANGE / 16, NVFP4_RANGE / 128),
-    )  # fmt: skip
-    if weights.gate is None:
-        return weights
-    return replace(weights, up=replace(weights.up, global_scales=weights.gate.global_scales))  # as vLLM assumes
+def _tokens(shape: Shape, count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randn(count, shape.hidden, generator=generator, device=device).bfloat16()
 
 
-def _call(layer: Any, x: Tensor, routing: Routing) -> Tensor:
-    if layer.quant_method.is_monolithic:
-        return layer.forward_monolithic(x, routing.logits)
-    return layer.forward_modular(x, routing.weights, routing.ids)
+def _call(layer: StandaloneLayer, x: Tensor, routing: Routing) -> Tensor:
+    """Some of vLLM's GPU backends cannot be timed without their top-k, so on a GPU every backend's time includes it."""
+    if x.is_cuda:
+        return layer.from_logits(x, routing.logits)
+    return layer.from_routed(x, routing.weights, routing.ids)
 
 
-class _Checker:
-    """Every backend against the reference with unquantized activations; our kernels also half by half."""
+class _VllmLayers:
+    """Ours or one of vLLM's backends, built and called through vLLM's MoE layer. They last as long as `stack`."""
 
-    def __init__(self, layer: Any, weights: ExpertWeights, backend: str) -> None:
-        activation, ours = activation_of(layer.moe_config), getattr(layer, "fp4_experts", None)
-        self.backend, self.exact = backend, ReferenceLayer(weights, activation, FORMATS["bf16"])
-        self.pair: tuple[TritonLayer, ReferenceLayer] | None = None
-        if ours is not None and isinstance(ours.layer, TritonLayer):
-            self.pair = ours.layer, ReferenceLayer(weights, activation, ours.activation_format)
-        rounds_to_fp4 = target_of(weights.device).has_fp4_cores if ours is None else "fp4" in ours.activations
-        self.tolerance = 0.35 if rounds_to_fp4 else 0.12  # what rounding the activations can cost
+    def __init__(
+        self, stack: ExitStack, backend: str, shape: Shape, weights: ExpertWeights, copies: int, max_tokens: int
+    ) -> None:
+        self.backend = backend
+        self.layers = [stack.enter_context(moe_layer(shape, weights, backend, max_tokens)) for _ in range(copies)]
+        self.kernel = self.layers[0].kernel
+        if not is_ours(backend):  # this also grows vLLM's workspace, which must not move under a CUDA graph
+            x = self._padded(_tokens(shape, max_tokens, weights.device))
+            routing = routings(shape, max_tokens, False, weights.device)[0]
+            warm_up(functools.partial(_call, self.layers[0], x, routing), max_tokens)
 
-    def __call__(self, x: Tensor, routing: Routing, out: Tensor) -> None:
-        sample = slice(None, None, -(len(x) // -_CHECKED_TOKENS))
-        want = self.exact(x[sample], routing.weights[sample], routing.ids[sample], None).float()
-        error = ((out[sample].float() - want).norm() / want.norm()).item()
-        if not (error < self.tolerance and out.isfinite().all()):
-            raise KernelMismatchError(f"{self.backend} is off by {error:.0%} on {len(x)} tokens")
-        if self.pair and not torch.equal(compare(*self.pair, x, routing.weights, routing.ids, tokens=sample), out):
-            raise KernelMismatchError(f"two runs of {self.backend} differ on {len(x)} tokens")
+    def _padded(self, x: Tensor) -> Tensor:
+        """Always a copy, since some backends write to their input."""
+        return torch.nn.functional.pad(x, (0, self.layers[0].width - x.shape[1])).clone()
+
+    def checked_steps(self, check: Check, cases: Sequence[Routing]) -> list[Step]:
+        output = _call(self.layers[0], self._padded(check.x), check.routing)[:, : check.x.shape[1]]
+        if is_ours(self.backend):
+            experts = self.layers[0].experts.fp4_experts
+            check.whole(self.backend, output, FP4_TOLERANCE if "fp4" in experts.activations else FP8_TOLERANCE)
+            check.halves(self.backend, experts)
+        else:
+            check.whole(
+                self.backend, output, FP4_TOLERANCE if target_of(output.device).has_fp4_cores else FP8_TOLERANCE
+            )
+        x = self._padded(check.x)
+        return [functools.partial(_call, layer, x, case) for case in cases for layer in self.layers]

@@ -1,12 +1,15 @@
 """Timings as a table and as a picture."""
 
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp4_moe_plugin.display import new_figure, table_lines
+
+LLAMA_CPP = "llama.cpp"
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,15 @@ class Timing:
     floor_us: float
 
 
+def is_ours(backend: str) -> bool:
+    return backend.startswith("fp4_moe-")
+
+
+def note(message: str) -> None:
+    """What a reader of the figures should know. It stays apart from them, on standard error."""
+    print(f"fp4-moe: {message}", file=sys.stderr)
+
+
 def _by_shape(timings: Sequence[Timing]) -> dict[str, dict[str, list[Timing]]]:
     grouped: dict[str, dict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
     for timing in timings:
@@ -26,23 +38,43 @@ def _by_shape(timings: Sequence[Timing]) -> dict[str, dict[str, list[Timing]]]:
 
 
 def timing_lines(timings: Sequence[Timing]) -> Iterator[str]:
-    """Microseconds, each backend's distance from its floor, and the plugin's speed over vLLM's default."""
+    """Microseconds, each backend's distance from its floor, and the plugin's speed over each peer.
+
+    A run that stopped early leaves dashes, and its means cover the cells that both sides have.
+    """
     speedups: dict[str, list[float]] = defaultdict(list)
     for shape, backends in _by_shape(timings).items():
-        first = next(iter(backends.values()))
-        rows, floors = [[f"{shape}, tokens", *(str(timing.tokens) for timing in first)]], None
-        for backend, line in backends.items():
-            if floors != (floors := [f"{timing.floor_us:.1f}" for timing in line]):
-                rows.append(["floor, us", *floors])
-            rows.append([f"{backend}, us", *(f"{timing.us:.1f}" for timing in line)])
-            rows.append(["  time over floor", *(f"{timing.us / timing.floor_us:.2f}" for timing in line)])
-            if backend.startswith("fp4_moe") and "auto" in backends:
-                ratios = [peer.us / timing.us for peer, timing in zip(backends["auto"], line, strict=True)]
-                rows.append(["  speed over auto", *(f"{ratio:.2f}x" for ratio in ratios)])
-                speedups[backend] += ratios
-        yield from (*table_lines(rows), "")
-    for backend, ratios in speedups.items():
-        yield f"{backend} over auto: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+        yield from table_lines(list(_rows(shape, backends, speedups)))
+        yield ""
+    for pair, ratios in speedups.items():
+        yield f"{pair}: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+
+
+def _rows(shape: str, backends: dict[str, list[Timing]], speedups: dict[str, list[float]]) -> Iterator[list[str]]:
+    """One shape's table. Its ratios are added to `speedups`."""
+    columns = sorted({timing.tokens for line in backends.values() for timing in line})
+
+    def row(label: str, by_tokens: dict[int, float], form: str) -> list[str]:
+        return [label, *(form.format(by_tokens[tokens]) if tokens in by_tokens else "-" for tokens in columns)]
+
+    yield [f"{shape}, tokens", *map(str, columns)]
+    peers = [backend for backend in backends if not is_ours(backend)]
+    shown_floors: dict[int, float] = {}
+    for backend, line in backends.items():
+        times = {timing.tokens: timing.us for timing in line}
+        floors = {timing.tokens: timing.floor_us for timing in line}
+        if not floors.items() <= shown_floors.items():
+            shown_floors = floors
+            yield row("floor, us", floors, "{:.1f}")
+        yield row(f"{backend}, us", times, "{:.1f}")
+        yield row("  time over floor", {tokens: us / floors[tokens] for tokens, us in times.items()}, "{:.2f}")
+        if not is_ours(backend):
+            continue
+        for peer in peers:
+            ratios = {cell.tokens: cell.us / times[cell.tokens] for cell in backends[peer] if cell.tokens in times}
+            if ratios:
+                speedups[f"{backend} over {peer}"].extend(ratios.values())
+                yield row(f"  speed over {peer}", ratios, "{:.2f}x")
 
 
 def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels import SWIGLU_OAI, Activation
 from fp4_moe_kernels.experts import MAX_EXPERTS, MAX_TOP_K
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.ops.quantize import MAX_WIDTH
@@ -32,8 +33,18 @@ class Shape:
         return self.is_gpt_oss or not self.activation.endswith("_no_mul")
 
     @property
+    def function(self) -> Activation:
+        return SWIGLU_OAI if self.is_gpt_oss else Activation(self.activation.removesuffix("_no_mul"), self.gated)
+
+    @property
     def expert_size(self) -> int:
         return (3 if self.gated else 2) * self.hidden * self.intermediate
+
+    @property
+    def weight_bytes(self) -> int:
+        """The codes and block scales of all experts."""
+        values = self.experts * self.expert_size
+        return values // 2 + values // FORMATS[self.weights].block
 
 
 SHAPES = {

@@ -2,29 +2,81 @@
 
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
+from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.platforms import current_platform
+from vllm.utils import flashinfer
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from fp4_moe_kernels import ExpertWeights
 from fp4_moe_plugin.bench.shapes import Shape
+from fp4_moe_plugin.bench.weights import MODELOPT, modelopt_tensors
 from fp4_moe_plugin.serving.config import Fp4MoeConfig
 from fp4_moe_plugin.serving.method import deliver_stacked
 
 _PREFIX = "model.layers.0.mlp.experts"
-_MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+_LARGEST_GRAPH = 512  # tokens; a server's default
+
+
+@dataclass(frozen=True)
+class StandaloneLayer:
+    """vLLM's `MoERunner`, loaded and ready. Its calls take and give BF16 [tokens, `width`]."""
+
+    runner: Any
+
+    @property
+    def experts(self) -> Any:
+        return self.runner.routed_experts
+
+    @property
+    def width(self) -> int:
+        """The hidden size, with any padding that the backend needs."""
+        return self.experts.moe_config.hidden_dim
+
+    @property
+    def kernel(self) -> str:
+        if hasattr(self.experts, "fp4_experts"):
+            ours = self.experts.fp4_experts
+            return f"{ours.kernel}, activations {ours.activations}"
+        method = self.experts.quant_method
+        return (getattr(method, "experts_cls", None) or type(method)).__name__
+
+    def from_logits(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Top-k and experts, as a server runs them: in one kernel of a monolithic backend, or after vLLM's router."""
+        _shared, routed = self.runner._apply_quant_method(x, logits, shared_experts_input=None)
+        return routed
+
+    def from_routed(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """The experts alone. A monolithic backend cannot be called so."""
+        return self.experts.forward_modular(x, topk_weights, topk_ids)
+
+
+def warm_up(largest_batch: Callable[[], object], max_tokens: int) -> None:
+    """Run the largest batch as vLLM's `kernel_warmup` does, with FlashInfer's autotuner on wherever a server has it on.
+
+    The choices stay in this process. They are not saved, so a benchmark never changes what a server picks.
+    """
+    if not (current_platform.has_device_capability(90) and flashinfer.has_flashinfer()):
+        largest_batch()
+        return
+    buckets = flashinfer.flashinfer_get_hybrid_num_tokens_buckets(max_tokens)
+    skipped = set(envs.VLLM_FLASHINFER_AUTOTUNE_SKIP_OPS or ()) or None
+    with flashinfer.autotune(tune_mode=True, tuning_buckets=buckets, round_up=True, skip_ops=skipped):
+        largest_batch()
 
 
 @functools.cache
@@ -43,45 +95,38 @@ def start_single_rank(device: torch.device) -> tempfile.TemporaryDirectory[str]:
 
 
 @contextmanager
-def moe_layer(shape: Shape, weights: ExpertWeights, backend: str, max_tokens: int) -> Iterator[Any]:
-    """The routed experts, loaded and ready. `backend` is `fp4_moe-<activations>` or one of vLLM's."""
+def moe_layer(shape: Shape, weights: ExpertWeights, backend: str, max_tokens: int) -> Iterator[StandaloneLayer]:
+    """`backend` is `fp4_moe-<activations>` or one of vLLM's."""
     start_single_rank(weights.device)
-    config, is_ours = VllmConfig(), backend.startswith("fp4_moe-")
+    config = VllmConfig()
+    is_ours = backend.startswith("fp4_moe-")
     config.scheduler_config.max_num_batched_tokens = max_tokens
+    config.compilation_config.max_cudagraph_capture_size = _LARGEST_GRAPH  # some backends tune for graphs only if set
     if is_ours:
         config.additional_config = {"fp4_moe": {"activations": backend.removeprefix("fp4_moe-")}}
-        quantization = Fp4MoeConfig({"quant_method": "mxfp4"} if shape.is_gpt_oss else _MODELOPT)
+        quantization = Fp4MoeConfig({"quant_method": "mxfp4"} if shape.is_gpt_oss else MODELOPT)
         quantization.maybe_update_config("", AutoConfig.for_model("gpt_oss" if shape.is_gpt_oss else "qwen3_moe"))
     else:
         config.kernel_config.moe_backend = backend
-        quantization = GptOssMxfp4Config() if shape.is_gpt_oss else ModelOptNvFp4Config.from_config(_MODELOPT)
+        quantization = GptOssMxfp4Config() if shape.is_gpt_oss else ModelOptNvFp4Config.from_config(MODELOPT)
     form = {"has_bias": True, "activation": "swigluoai"} if shape.is_gpt_oss else {"activation": shape.activation}
     names = {} if shape.gated else {"ckpt_names": ("up_proj", "down_proj", None)}
     with set_current_vllm_config(config), torch.inference_mode():
         with set_default_torch_dtype(torch.bfloat16):
             with weights.device:
-                layer = FusedMoEFactory(
+                runner = FusedMoEFactory(
                     shape.experts, shape.top_k, shape.hidden, shape.intermediate, params_dtype=torch.bfloat16,
                     quant_config=quantization, prefix=_PREFIX, **form, **names,
-                ).routed_experts  # fmt: skip
+                )  # fmt: skip
+            layer = runner.routed_experts
             if shape.is_gpt_oss:
                 _load_gpt_oss(layer, weights, is_ours)
             else:
-                list(layer.load_weights(_modelopt_tensors(weights)))
+                list(layer.load_weights(modelopt_tensors(weights)))
             layer.quant_method.process_weights_after_loading(layer)
             layer._ensure_moe_quant_config_init()
         with set_forward_context(None, config):
-            yield layer
-
-
-def _modelopt_tensors(weights: ExpertWeights) -> Iterator[tuple[str, Tensor]]:
-    assert weights.input_scales is not None
-    for name, part in weights.projections.items():
-        for expert in range(weights.num_experts):
-            yield f"{expert}.{name}_proj.weight", part.codes[expert]
-            yield f"{expert}.{name}_proj.weight_scale", part.scales[expert].view(torch.float8_e4m3fn)
-            yield f"{expert}.{name}_proj.weight_scale_2", part.global_scales[expert]
-            yield f"{expert}.{name}_proj.input_scale", weights.input_scales[int(name == "down")].reciprocal()
+            yield StandaloneLayer(runner)
 
 
 def _load_gpt_oss(layer: Any, weights: ExpertWeights, is_ours: bool) -> None:
