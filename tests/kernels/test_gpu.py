@@ -18,6 +18,13 @@ pytestmark = pytest.mark.gpu
 MODES = pytest.mark.parametrize("activations", ["fp8", "nvfp4", "bf16"])
 
 
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """Several processes may run these tests on one GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
 def checked_experts(weights, activations, activation=SWIGLU, **options):
     """The GPU's own kernels, never the fallback, and a function that checks one call of them twice."""
     with warnings.catch_warnings():
@@ -44,9 +51,12 @@ def checked_experts(weights, activations, activation=SWIGLU, **options):
     ],
 )
 def test_real_shapes(device, format, sizes, top_k, activations):
+    """As in a server, the self-check first compiles and runs every kernel that a batch of up to 16,384 can need."""
     oss = format == "mxfp4"
     weights = make_weights(format, *sizes, device, bias=torch.bfloat16 if oss else None)
-    _, check = checked_experts(weights, activations, SWIGLU_OAI if oss else SWIGLU, usage=Usage(top_k))
+    _, check = checked_experts(
+        weights, activations, SWIGLU_OAI if oss else SWIGLU, usage=Usage(top_k, max_tokens=16384)
+    )
     for tokens in (1, 4, 16, 64, 256, 1024, 4096, 16384):
         check(*make_batch(weights, tokens, top_k), slice(None, None, 1 + tokens // 2048))
 

@@ -1,0 +1,113 @@
+"""Reading each kind of step's records. They may stop anywhere, so what is absent counts as a gap."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from fp4_moe_plugin.gpu_report.host import Host
+from fp4_moe_plugin.gpu_report.steps import Findings, Record
+
+WITH_FLAG = "fp4_moe"
+WITHOUT_FLAG = "vllm"
+WORKLOADS = ("decode, one client", "decode, many clients", "one long prompt")
+
+# The RMS difference of two servers' log-probabilities, over their spread. On the report's model, FP4 activations
+# give up to 0.3, and experts that add nothing, or another layer's, give 0.7 or more.
+MOST_DISAGREEMENT = 0.5
+
+
+def read_host(records: list[Record]) -> Findings:
+    if not records:
+        return Findings(gaps=["Everything else, until PyTorch loads. If this Python lacks it, name another in PYTHON."])
+    host = Host(**records[0])
+    summary = "no GPU" if host.gpu is None else f"{host.gpu}, {host.free_gib:.0f} GiB free"
+    details = {"driver": host.driver, "cores": host.cores, "commit": host.commit, "python": host.python} | host.versions
+    findings = Findings(summary, table=[f"{name:18} {value}" for name, value in details.items() if value is not None])
+    if host.gpu is None and host.driver is not None:
+        findings.table.append("There is an NVIDIA driver, but this PyTorch does not use a GPU.")
+    return findings
+
+
+def read_tests(records: list[Record]) -> Findings:
+    """A test has passed only if its body did, and nothing before or after it failed."""
+    outcomes: dict[str, str] = {}
+    failures = []
+    skips: Counter[str] = Counter()
+    for record in records:
+        for test in record.get("collected", []):
+            outcomes.setdefault(test, "unfinished")
+        if "test" not in record:
+            continue
+        if outcomes.get(record["test"]) != "failed":
+            outcomes[record["test"]] = record["outcome"]
+        if record["outcome"] == "failed":
+            failures.append(f"{record['test']}: {record['reason']}")
+        elif record["outcome"] == "skipped":
+            skips[record["reason"]] += 1
+    counts = Counter(outcomes.values())
+    gaps = [f"{count} skipped: {reason}." for reason, count in skips.items()]
+    unfinished = Counter(test.partition("[")[0] for test, outcome in outcomes.items() if outcome == "unfinished")
+    gaps += [f"{count} unfinished in {function}." for function, count in unfinished.items()]
+    if not outcomes:
+        gaps.append("No test was collected.")
+    parts = [f"{counts['passed']} of {len(outcomes)} passed"]
+    parts += [f"{counts[outcome]} {outcome}" for outcome in ("failed", "skipped", "unfinished") if counts[outcome]]
+    return Findings(", ".join(parts), failures, gaps)
+
+
+def read_timings(
+    records: list[Record], *, shapes: Sequence[str], backends: Sequence[str], tokens: Sequence[int]
+) -> Findings:
+    timed = {(record["shape"], record["backend"], record["tokens"]) for record in records}
+    findings = Findings(f"{len(timed)} of {len(shapes) * len(backends) * len(tokens)} timings")
+    for shape in shapes:
+        absent = [backend for backend in backends if any((shape, backend, count) not in timed for count in tokens)]
+        if absent:
+            findings.gaps.append(f"{shape} lacks timings of {', '.join(absent)}.")
+    if records:  # then the benchmark's imports are installed
+        from fp4_moe_plugin.bench.report import Timing, timing_lines
+
+        findings.table = list(timing_lines([Timing(**record) for record in records]))
+        findings.summary = "; ".join([findings.summary, *(line for line in findings.table if "geometric mean" in line)])
+    return findings
+
+
+def read_servers(records: list[Record]) -> Findings:
+    findings = Findings()
+    answered = []
+    rates: dict[str, dict[str, float]] = defaultdict(dict)
+    disagreement = None
+    for record in records:
+        if "failure" in record:
+            findings.failures.append(f"The {record['server']} server {record['failure']}")
+        elif "model" in record:
+            findings.table.append(f"Model: {record['model']}")
+        elif "kernels" in record:
+            answered.append(record["server"])
+            findings.table.append(f"{record['server']}: answered after {record['seconds']:.0f} s. {record['kernels']}")
+        elif "workload" in record:
+            rates[record["workload"]][record["server"]] = record["tokens_per_second"]
+        elif "disagreement" in record:
+            disagreement = record["disagreement"]
+    summary = [f"{len(answered)} of 2 answered"]
+    if disagreement is None:
+        findings.gaps.append("The two servers' answers were not compared.")
+    else:
+        line = (
+            f"Their log-probabilities differ by {disagreement:.2f} of their spread; the limit is {MOST_DISAGREEMENT}."
+        )
+        (findings.table if disagreement < MOST_DISAGREEMENT else findings.failures).append(line)
+    if rates:
+        findings.table += ["", f"{'tokens a second':22}{WITHOUT_FLAG:>10}{WITH_FLAG:>10}{'ratio':>8}"]
+    for workload in WORKLOADS:
+        rate = rates[workload]
+        cells = [f"{rate[server]:10.1f}" if server in rate else f"{'-':>10}" for server in (WITHOUT_FLAG, WITH_FLAG)]
+        if len(rate) == 2:
+            ratio = f"{rate[WITH_FLAG] / rate[WITHOUT_FLAG]:.2f}x"
+            cells.append(f"{ratio:>8}")
+            summary.append(f"{workload} {ratio}")
+        else:
+            findings.gaps.append(f"Not timed on both servers: {workload}.")
+        if rate:
+            findings.table.append(f"{workload:22}{''.join(cells)}")
+    findings.summary = "; ".join(summary)
+    return findings
