@@ -10,9 +10,9 @@ WITH_FLAG = "fp4_moe"
 WITHOUT_FLAG = "vllm"
 WORKLOADS = ("decode, one client", "decode, many clients", "one long prompt")
 
-# The RMS difference of two servers' log-probabilities, over their spread. On the report's model, FP4 activations
-# give up to 0.3, and experts that add nothing, or another layer's, give 0.7 or more.
-MOST_DISAGREEMENT = 0.5
+# The RMS difference of two servers' log-probabilities, over their spread. Over 24 narrow layers scaled as the
+# report's model is, FP4 activations on both sides gave 0.15, experts that add nothing 0.54, and another layer's 0.66.
+MOST_DISAGREEMENT = 0.3
 
 
 def read_host(records: list[Record]) -> Findings:

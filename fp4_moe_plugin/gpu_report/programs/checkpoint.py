@@ -43,8 +43,8 @@ class Model:
 def write_checkpoint(model: Model, folder: Path, device: torch.device, decoded: bool = False) -> None:
     """With `decoded`, the same experts are stored in BF16.
 
-    The embedding and the sum of all experts' outputs are of like size. So wrong experts change the answer plainly,
-    while rounding does not grow from layer to layer.
+    The embedding is four times the size of all the experts' outputs together. Wrong experts still change the answer
+    plainly. With a smaller one, rounding flips later layers' routing until two correct servers disagree as much.
     """
     hidden = model.shape.hidden
     generator = torch.Generator(device).manual_seed(model.layers)  # the experts take the seeds below that
@@ -58,10 +58,9 @@ def write_checkpoint(model: Model, folder: Path, device: torch.device, decoded: 
 
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(_config(model, decoded)))
+    embedding_rms = 4 * _EXPERT_OUTPUT * math.sqrt(model.layers)
     ends = {
-        "model.embed_tokens.weight": matrix(
-            model.vocabulary, hidden, _EXPERT_OUTPUT * math.sqrt(model.layers * hidden)
-        ),
+        "model.embed_tokens.weight": matrix(model.vocabulary, hidden, embedding_rms * math.sqrt(hidden)),
         "model.norm.weight": ones(hidden),
         "lm_head.weight": matrix(model.vocabulary, hidden),
     }
