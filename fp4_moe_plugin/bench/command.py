@@ -74,6 +74,8 @@ def bench(
                     timings.append(timing)
                     if as_json:
                         print(json.dumps(asdict(timing)), file=results, flush=True)
+            except BrokenPipeError:  # no one reads the results any more
+                raise
             except Exception as error:
                 traceback.print_exc()
                 note(f"failed: {label}: {type(error).__name__}: {error}".splitlines()[0])
