@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import sys
 from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -19,6 +20,8 @@ FP4_TYPES = {"mxfp4": 39, "nvfp4": 40}
 
 _REMEDY = "docs/benchmarking.md says how to build it."
 _INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "amx_int8", "neon", "dotprod", "sve")
+_LOG_WARNING = 3
+_LOG_ERROR = 4
 _CONTEXT_BYTES = 2**20  # descriptions of tensors and a graph, without their data
 
 
@@ -26,10 +29,17 @@ class _InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
+@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+def _log(level: int, text: bytes, _user_data: int) -> None:
+    if level in (_LOG_WARNING, _LOG_ERROR):
+        sys.stderr.write(text.decode(errors="replace"))
+
+
 _HANDLE = c_void_p
 # Each function, less its prefix `ggml_`: the type of its result, then those of its arguments.
 _SIGNATURES: dict[str, list[Any]] = {
     "version": [c_char_p],
+    "log_set": [None, c_void_p, c_void_p],
     "init": [_HANDLE, _InitParams],
     "free": [None, _HANDLE],
     "new_tensor_2d": [_HANDLE, _HANDLE, c_int, c_int64, c_int64],
@@ -93,6 +103,7 @@ class Ggml:
                 f"The llama.cpp in {folder} was built without AVX2 or NEON, so beating it would mean nothing. "
                 "Build it on this machine with -DGGML_NATIVE=ON."
             )
+        self.log_set(_log, None)
         self.description = f"ggml {self.version().decode()} ({' '.join(sets)})"
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
