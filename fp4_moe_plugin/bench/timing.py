@@ -39,14 +39,21 @@ def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) ->
 
 @dataclass(frozen=True)
 class Machine:
-    """Rates measured in this run: a large copy, counting bytes read and written, and a large BF16 product."""
+    """Rates measured in this run.
+
+    On a GPU: a large copy, counting bytes read and written, and a large BF16 product. On a CPU: see `cpu_rates`.
+    """
 
     bytes_per_us: float
     flops_per_us: float
 
     @classmethod
     def measure(cls, device: torch.device) -> "Machine":
-        size, side = (2**30, 8192) if device.type == "cuda" else (2**27, 1024)
+        if device.type == "cpu":
+            from fp4_moe_plugin.bench import cpu_rates  # a GPU's benchmark need not import Numba
+
+            return cls(cpu_rates.read_bytes_per_us(), cpu_rates.flops_per_us())
+        size, side = 2**30, 8192
         source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
         matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
         copy, product = (
@@ -55,7 +62,7 @@ class Machine:
         return cls(2 * size / copy, 2 * side**3 / product)
 
     def floor_us(self, shape: Shape, cases: Sequence[Routing]) -> float:
-        """The larger of reading each routed expert once, and the arithmetic at the BF16 rate."""
+        """The larger of reading each routed expert once, and the arithmetic."""
         tokens = len(cases[0].ids)
         touched = statistics.mean(case.ids.unique().numel() for case in cases)
         moved = touched * shape.expert_size * (1 / 2 + 1 / FORMATS[shape.weights].block) + 4 * tokens * shape.hidden

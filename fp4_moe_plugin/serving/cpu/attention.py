@@ -1,90 +1,15 @@
-"""Paged causal attention on a CPU, with grouped heads, a sliding window, sinks and a soft cap."""
+"""`paged_attention` as one of vLLM's attention backends."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends import cpu_attn
 
-from fp4_moe_plugin.serving.cpu import decode_attention
-from fp4_moe_plugin.serving.cpu.decode_attention import Requests, Settings
-
-_QUERY_ROWS = 128  # scored at once, against only the keys that they can see
-
-
-@dataclass(frozen=True)
-class Step:
-    """One batch, for all layers. Request i has the tokens from starts[i] to starts[i + 1], and lengths[i] in all."""
-
-    starts: list[int]
-    lengths: list[int]
-    block_tables: Tensor
-    decoding: Requests  # those with one new token
-    prompting: list[int]  # the others that have any
-
-    @classmethod
-    def of(cls, query_start_loc: Tensor, seq_lens: Tensor, block_tables: Tensor) -> "Step":
-        lengths = seq_lens.numpy().astype(np.int64)
-        starts = query_start_loc.numpy()[: len(lengths) + 1].astype(np.int64)
-        new_tokens = np.diff(starts) * (lengths > 0)
-        single = np.flatnonzero(new_tokens == 1)
-        decoding = Requests(starts[single], lengths[single], block_tables.numpy()[single])
-        return cls(starts.tolist(), lengths.tolist(), block_tables, decoding, np.flatnonzero(new_tokens > 1).tolist())
-
-
-def attend(query: Tensor, cache: Tensor, sinks: Tensor | None, step: Step, settings: Settings, out: Tensor) -> None:
-    """query, out: [tokens, heads, head size]. cache: [blocks, kv heads, block size, 2 * head size]. sinks: [heads]."""
-    remaining = step.prompting
-    if not decode_attention.can_attend(query, cache, out):
-        remaining = [request for request, length in enumerate(step.lengths) if length]
-    elif len(step.decoding.tokens):
-        decode_attention.attend(query, cache, sinks, step.decoding, settings, out)
-    for request in remaining:
-        tokens = slice(step.starts[request], step.starts[request + 1])
-        blocks = step.block_tables[request]
-        _attend_request(query[tokens], cache, blocks, step.lengths[request], sinks, settings, out[tokens])
-
-
-def _attend_request(
-    query: Tensor, cache: Tensor, blocks: Tensor, length: int, sinks: Tensor | None, settings: Settings, out: Tensor
-) -> None:
-    """The queries are the last of the request's `length` tokens."""
-    window = settings.window or length
-    first_query = length - len(query)
-    first_key = max(0, first_query - window + 1)
-    positions = torch.arange(first_key, length)
-    block_size = cache.shape[2]
-    cached = cache[blocks[positions // block_size].long(), :, positions % block_size]
-    keys, values = (half.transpose(0, 1).float().contiguous() for half in cached.chunk(2, -1))
-    for start in range(0, len(query), _QUERY_ROWS):
-        rows = slice(start, start + _QUERY_ROWS)
-        own_positions = positions[first_query - first_key :][rows]
-        end = first_query - first_key + start + len(own_positions)
-        seen = slice(max(0, end - len(own_positions) - window + 1), end)
-        age = own_positions[:, None] - positions[seen]
-        visible = (age >= 0) & (age < window)
-        heads = query[rows].transpose(0, 1).float()
-        out[rows] = _weigh_values(heads, keys[:, seen], values[:, seen], visible, sinks, settings).transpose(0, 1)
-
-
-def _weigh_values(
-    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None, settings: Settings
-) -> Tensor:
-    """All are FP32 [heads, tokens, head size], but `visible`, which is [queries, keys]."""
-    if sinks is None and not settings.soft_cap:
-        batch = query[None], keys[None], values[None]
-        return functional.scaled_dot_product_attention(*batch, visible, scale=settings.scale, enable_gqa=True)[0]
-    scores = (query * settings.scale).unflatten(0, (len(keys), -1)) @ keys[:, None].mT
-    if settings.soft_cap:
-        scores = torch.tanh(scores / settings.soft_cap) * settings.soft_cap
-    scores.masked_fill_(~visible, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(len(keys), -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    return (scores.softmax(-1)[..., : keys.shape[1]] @ values[:, None]).flatten(0, 1)
+from fp4_moe_plugin.serving.cpu.decode_attention import Settings
+from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
 
 
 class _Builder(AttentionMetadataBuilder):

@@ -100,8 +100,9 @@ def attend(
         group=heads // kv_heads,
         head_size=head_size,
     )
-    most_scores = requests.block_tables.shape[1] * block_size + 2 * LANES
-    scratch = np.empty((torch.get_num_threads(), head_size + most_scores), dtype=np.float32)
+    longest = max(requests.lengths.tolist())
+    assert longest <= requests.block_tables.shape[1] * block_size
+    scratch = np.empty((torch.get_num_threads(), head_size + longest + 2 * LANES), dtype=np.float32)
     GOVERNOR.run(_attend, tensors, requests, settings, scratch)
 
 
