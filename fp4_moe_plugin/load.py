@@ -72,7 +72,7 @@ def build_experts(
         collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
     scheme = declaration.scheme(layer.layout.name)
     scheme = replace(scheme, weights=collector.format or scheme.weights)
-    activations, _ = choose_activations(options.activations, scheme, target_of(device))
+    activations, _ = choose_activations(options.activations, scheme, target_of(device, options.backend))
     return Fp4Experts(
         collector.finish(static=activations.startswith("nvfp4_static")),
         activations,

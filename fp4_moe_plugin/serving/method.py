@@ -116,7 +116,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
 
     def _build(self, layer: Any) -> tuple[Fp4Experts, str]:
         """The experts, and why their activations have the format that they do."""
-        scheme, target = self.declaration.scheme(layer.layer_name), target_of(self.device)
+        scheme, target = self.declaration.scheme(layer.layer_name), target_of(self.device, self.options.backend)
         scheme = replace(scheme, weights=self.collector.format or scheme.weights)
         activations, reason = choose_activations(self.options.activations, scheme, target)
         if self.is_dummy and not len(self.collector):

@@ -52,7 +52,7 @@ class Fp4Experts(nn.Module):
         weights_inputs: bool = False,
     ) -> None:
         super().__init__()
-        format, target = get_format(activations), target_of(weights.device)
+        format, target = get_format(activations), target_of(weights.device, backend)
         usage = usage or Usage()
         _check_layer(weights, activation, gemm, usage.top_k)
         self.weight_format, self.activations, self.activation_format = weights.format, activations, format

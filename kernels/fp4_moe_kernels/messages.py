@@ -22,7 +22,7 @@ def pack_messages(
 ) -> Tensor:
     """uint8 [tokens, msg_size]. x: BF16 or FP16 [tokens, hidden], or uint8 [tokens, token_size] if prequantized."""
     check_tokens(format, x, topk_ids)
-    scale, target = static_multiplier(format.spec, global_scale, x.device), target_of(x.device)
+    scale, target = static_multiplier(format.spec, global_scale, x.device), target_of(x.device, backend)
     if not uses_triton(backend, target):
         return pack_torch(format, x.detach(), topk_ids, scale)
     with launching_on(x.device):
@@ -47,7 +47,7 @@ def unpack_messages(
     out = allocate_rows(
         format, len(messages), round_up(len(messages), format.layout.band), scale, dtype, messages.device
     )
-    unpack_into(format, messages, out, None, uses_triton(backend, target_of(messages.device)))
+    unpack_into(format, messages, out, None, uses_triton(backend, target_of(messages.device, backend)))
     return out
 
 

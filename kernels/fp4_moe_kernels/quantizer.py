@@ -46,7 +46,7 @@ def quantize(
     width = round_up(x.shape[1], spec.block or 1) if padded_columns is None else padded_columns
     if width < x.shape[1] or width % (spec.block or 1):
         raise ValueError(f"padded_columns must be a multiple of {spec.block or 1} from {x.shape[1]} up, not {width}.")
-    multiplier, target = static_multiplier(spec, global_scale, x.device), target_of(x.device)
+    multiplier, target = static_multiplier(spec, global_scale, x.device), target_of(x.device, backend)
     scale_layout = ScaleLayout(layout, width // spec.block if spec.block else 0)
     if uses_triton(backend, target):
         with launching_on(x.device):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -32,8 +33,30 @@ class Target:
         return self.capability >= 100
 
 
+def target_of(device: torch.device, backend: str = "auto") -> Target:
+    """With the `triton` backend, this is what Triton's active driver compiles for, so a test may put any there."""
+    if backend == "triton" and not triton.knobs.runtime.interpret:
+        try:
+            driver = triton.runtime.driver.active
+        except RuntimeError:  # Triton found no GPU
+            return Target(is_gpu=False)
+        return _target_of_driver(driver, device)
+    return _target_of_device(device)
+
+
 @functools.cache
-def target_of(device: torch.device) -> Target:
+def _target_of_driver(driver: Any, device: torch.device) -> Target:
+    if driver.get_active_torch_device().type != device.type:  # its kernels could not read these tensors
+        return Target(is_gpu=False)
+    with launching_on(device):
+        compiled_for = driver.get_current_target()
+        properties = driver.utils.get_device_properties(driver.get_current_device())
+    capability = compiled_for.arch if compiled_for.backend == "cuda" else 0
+    return Target(True, capability, properties["multiprocessor_count"])
+
+
+@functools.cache
+def _target_of_device(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(is_gpu=False)
     properties = torch.cuda.get_device_properties(device)

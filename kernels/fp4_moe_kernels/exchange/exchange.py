@@ -85,7 +85,8 @@ class Exchange:
             )
         self.format, self.capacity, self.has_arena = format, capacity, arena
         self.device = torch.empty(0, device=device).device
-        self.triton = uses_triton("triton" if one_sided and backend == "auto" else backend, target_of(self.device))
+        backend = "triton" if one_sided and backend == "auto" else backend
+        self.triton = uses_triton(backend, target_of(self.device, backend))
         if one_sided and not self.triton:
             raise ValueError("One-sided dispatch is done by Triton kernels. Use the triton backend.")
 
