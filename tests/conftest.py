@@ -1,11 +1,11 @@
-import multiprocessing
+import inspect
 import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
+
+from support.processes import run_simulated, start_process
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # before anything imports Triton
@@ -20,6 +20,16 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device, and this machine has none")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A `simulated` test runs in a process where Triton compiles, so its arguments must pickle."""
+    if not pyfuncitem.get_closest_marker("simulated"):
+        return None
+    names = inspect.signature(pyfuncitem.function).parameters
+    run_simulated(pyfuncitem.function, {name: pyfuncitem.funcargs[name] for name in names})
+    return True
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +49,5 @@ def _quick_interpreter():
 @pytest.fixture(scope="session")
 def compiler():
     """Calls a function in a process where Triton compiles instead of interpreting."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
+    with start_process({"TRITON_INTERPRET": "0"}) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()

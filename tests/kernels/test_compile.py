@@ -25,7 +25,8 @@ def name(case):
 def gemms_of(compiler, case, batches=None):
     binaries = compiler(compile_layer, case, batches)
     for binary in binaries:
-        assert binary.shared <= GPUS[case.gpu][1]
+        assert binary.shared <= GPUS[case.gpu].shared_memory
+        assert ("griddepcontrol.wait" in binary.assembly) == binary.is_dependent, binary.name
         if "gemm" not in binary.name:  # the quantizer's arithmetic keeps subnormals
             assert not re.search(r"(mul|div\.rn|fma\.rn|add)\.ftz", binary.assembly)
     return [binary for binary in binaries if "gemm" in binary.name]

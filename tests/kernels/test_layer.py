@@ -1,23 +1,35 @@
-"""The Triton layer on each GEMM. Calling a subject checks both halves against the reference."""
+"""The Triton layer on each GEMM. Calling a subject checks both halves against the reference.
+
+With no GPU, the hopper and blackwell cases are simulated, and only those that `sample` names run by default.
+"""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Projection, TokenFormat
+from fp4_moe_kernels.backends.gpu.schedule import schedule_for
+from fp4_moe_kernels.gemm import hopper
 from fp4_moe_kernels.gemm.hopper_unpack import k_order
 from fp4_moe_kernels.ops.route import Routing
-from fp4_moe_kernels.target import Target
 from support import oracle
 from support.cases import ACTIVATIONS, make_batch, make_weights, poisoned_memory, share_of
 
 PAIRS = [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("nvfp4", "fp8"), ("mxfp4", "bf16")]
 hopper_only = pytest.mark.parametrize("gemm", ["hopper"])
+sample = pytest.mark.sample
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@sample(format="nvfp4", activations="nvfp4")
+@sample(format="nvfp4", activations="nvfp4_static")
+@sample(format="mxfp4", activations="mxfp4")
+@sample(format="mxfp4", activations="mxfp8")
+@sample(activations="fp8", gemm="hopper")
+@sample(activations="bf16", gemm="hopper")
 def test_every_format(build, device, format, activations):
     weights = make_weights(format, 4, 256, 128, device)
     batch = make_batch(weights, 5)
@@ -29,6 +41,8 @@ def test_every_format(build, device, format, activations):
 
 @pytest.mark.parametrize(("format", "activations"), PAIRS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@sample(activations="nvfp4", dtype=torch.float16)
+@sample(gemm="hopper", activations="bf16", dtype=torch.bfloat16)
 def test_clamps_and_biases(build, device, format, activations, dtype):
     weights = make_weights(format, 3, 160, 96, device, bias=dtype)
     x, gates, ids = make_batch(weights, 3, dtype=dtype)
@@ -36,6 +50,7 @@ def test_clamps_and_biases(build, device, format, activations, dtype):
 
 
 @pytest.mark.parametrize("gemm", ["portable", "hopper"])
+@sample()
 def test_fp16_tokens_are_not_rounded_to_bf16(build, device):
     weights = make_weights(device=device)
     batch = make_batch(weights, 3, dtype=torch.float16)
@@ -55,6 +70,8 @@ def test_fp16_tokens_are_not_rounded_to_bf16(build, device):
     ],
     ids=lambda activation: f"{activation.function}-{activation.gated}",
 )
+@sample(gemm="hopper", activation=Activation("situ", gate_cap=1.5, up_cap=2.0))
+@sample(gemm="blackwell", activation=Activation("gelu", gated=False))
 def test_every_activation(build, device, activation):
     weights = make_weights(experts=2, device=device, gated=activation.gated, bias=torch.bfloat16)
     assert build(weights, "nvfp4", activation)(*make_batch(weights, 2)).any()
@@ -62,6 +79,8 @@ def test_every_activation(build, device, activation):
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(16, 16), (144, 240), (272, 176), (48, 368)])
 @pytest.mark.parametrize("activations", ["nvfp4", "fp8", "bf16", "mxfp4"])
+@sample(hidden=144, activations="nvfp4")
+@sample(gemm="hopper", hidden=48, activations="bf16")
 def test_any_multiple_of_the_block_size(build, device, hidden, intermediate, activations):
     weights = make_weights("nvfp4", 2, hidden, intermediate, device)
     assert build(weights, activations)(*make_batch(weights, 2)).shape == (2, hidden)
@@ -69,6 +88,9 @@ def test_any_multiple_of_the_block_size(build, device, hidden, intermediate, act
 
 @pytest.mark.parametrize(("format", "activations"), PAIRS[::2])
 @pytest.mark.parametrize(("tokens", "method"), [(1, "direct"), (9, "scan"), (150, "scan"), (2100, "count")])
+@sample(activations="nvfp4", tokens=1)
+@sample(gemm="hopper", activations="fp8", tokens=2100)
+@sample(gemm="blackwell", activations="nvfp4", tokens=150)
 def test_ragged_empty_repeated_and_absent_experts(build, device, format, activations, tokens, method):
     weights = make_weights(format, 9, device=device)
     x, gates, _ = make_batch(weights, tokens)
@@ -84,12 +106,14 @@ def test_ragged_empty_repeated_and_absent_experts(build, device, format, activat
 
 
 @pytest.mark.parametrize("tokens", [1, 6])
+@sample()
 def test_no_token_has_an_expert(build, device, tokens):
     weights = make_weights(experts=8, device=device, bias=torch.bfloat16)
     x, gates, ids = make_batch(weights, tokens)
     assert not build(weights, "nvfp4")(x, gates * torch.nan, ids * 0 - 1).any()
 
 
+@sample(gemm="hopper")
 def test_int64_ids_do_not_wrap(build, device):
     weights = make_weights(device=device)
     x, gates, _ = make_batch(weights, 2)
@@ -98,6 +122,7 @@ def test_int64_ids_do_not_wrap(build, device):
 
 
 @pytest.mark.parametrize("tokens", [20, 50, 100, 200])
+@sample(tokens=100)
 def test_full_half_and_quarter_tiles(build, device, tokens):
     weights = make_weights(experts=4, device=device, bias=torch.bfloat16)
     x, gates, ids = make_batch(weights, tokens, top_k=1)
@@ -119,45 +144,39 @@ def test_the_narrower_teams_of_fp16(build, device):
 @pytest.mark.parametrize("activations", ["fp8", "bf16", "nvfp4"])
 @pytest.mark.parametrize("activation", [SWIGLU_OAI, Activation("relu2", gated=False)], ids=["gated", "plain"])
 @pytest.mark.parametrize("long", ["first", "second"])
+@sample(activations="bf16", activation=SWIGLU_OAI, long="first")
 def test_split_k(build, device, activations, activation, long):
     sizes = (2688, 128) if long == "first" else (128, 2688)
     weights = make_weights(
         "nvfp4", 1 if long == "second" else 4, *sizes, device, gated=activation.gated, bias=torch.bfloat16
     )
     batch = make_batch(weights, 1, top_k=1)
-    subject = build(weights, activations, activation, emulated=Target(True, 90, 132))
+    subject = build(weights, activations, activation, simulated_processors=132)
     assert getattr(subject.schedule(*batch), long).launch.plan.split == 2
     subject(*batch)
 
 
 @hopper_only
 @pytest.mark.parametrize("changes", [{"group": 2}, {"tile_rows": 256}])
-def test_the_tilings_of_very_large_experts(build, device, monkeypatch, changes):
-    """Shapes that choose these themselves are too slow to emulate."""
-    from fp4_moe_kernels.backends.gpu.schedule import schedule_for
-    from fp4_moe_kernels.gemm import hopper
-
+def test_the_tilings_of_very_large_experts(build, device, changes):
+    """Shapes that choose these themselves are too slow to simulate."""
+    bind = hopper.bind
     if "group" in changes:
-        bind = hopper.bind
-        monkeypatch.setattr(hopper, "bind", lambda k, plan, *a, **o: bind(k, replace(plan, **changes), *a, **o))
+        patch = mock.patch.object(hopper, "bind", lambda k, plan, *a, **o: bind(k, replace(plan, **changes), *a, **o))
     else:
-        monkeypatch.setattr(hopper.HopperGemm, "tile_rows", lambda *args: 256)
+        patch = mock.patch.object(hopper.HopperGemm, "tile_rows", lambda *args: 256)
     weights = make_weights("nvfp4", 3, 384, 256, device)
     x, gates, ids = make_batch(weights, 440, top_k=1)
     ids[:, 0] = torch.bucketize(torch.arange(440), torch.tensor([300, 400]))
     try:
-        assert build(weights, "fp8")(x, gates, ids).any(1).all()
+        with patch:
+            assert build(weights, "fp8")(x, gates, ids).any(1).all()
     finally:
         schedule_for.cache_clear()
 
 
-@pytest.mark.parametrize("gemm", ["blackwell"])
-def test_mxfp8_on_sm_120(build, device):
-    weights = make_weights("mxfp4", 2, 256, 128, device)
-    assert build(weights, "mxfp8", emulated=Target(True, 120))(*make_batch(weights, 3)).any()
-
-
 @pytest.mark.parametrize("tokens", [1, 7])
+@sample(tokens=7)
 def test_two_ranks_with_expert_maps_sum_to_one(build, device, tokens):
     weights = make_weights(experts=8, device=device, bias=torch.bfloat16)
     x, gates, ids = make_batch(weights, tokens)
@@ -170,6 +189,8 @@ def test_two_ranks_with_expert_maps_sum_to_one(build, device, tokens):
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
+@sample(gemm="hopper", activations="fp8")
+@sample(activations="nvfp4")
 def test_tokens_that_arrive_as_messages_give_the_same_bytes(build, device, activations):
     weights = make_weights(
         "mxfp4" if "mx" in activations else "nvfp4", 2, 160 if "mx" in activations else 144, 64, device
@@ -179,6 +200,7 @@ def test_tokens_that_arrive_as_messages_give_the_same_bytes(build, device, activ
     assert torch.equal(subject(*batch, message=message), subject.unchecked(*batch))
 
 
+@sample()
 def test_experts_permuted_in_place_give_the_same_bytes(build, device):
     weights = make_weights(device=device, bias=torch.bfloat16)
     x, gates, ids = make_batch(weights, 4)
@@ -191,6 +213,8 @@ def test_experts_permuted_in_place_give_the_same_bytes(build, device):
 
 
 @pytest.mark.parametrize(("format", "activations"), PAIRS)
+@sample(gemm="hopper", activations="fp8")
+@sample(gemm="blackwell", activations="nvfp4")
 def test_nan_rows_and_dirty_memory_leave_real_rows_alone(build, device, format, activations):
     weights = make_weights(format, 2, 160, 96, device)
     x, gates, ids = make_batch(weights, 8)
@@ -204,6 +228,8 @@ def test_nan_rows_and_dirty_memory_leave_real_rows_alone(build, device, format, 
 
 
 @pytest.mark.parametrize(("format", "activations"), PAIRS)
+@sample(gemm="hopper", activations="fp8")
+@sample(gemm="blackwell", activations="nvfp4")
 def test_zero_and_tiny_rows(build, device, format, activations):
     weights = make_weights(format, 2, device=device)
     x, gates, ids = make_batch(weights, 3)
@@ -211,6 +237,7 @@ def test_zero_and_tiny_rows(build, device, format, activations):
     assert not build(weights, activations).unchecked(x, gates, ids).any()
 
 
+@sample()
 def test_strided_and_misaligned_inputs(build, device):
     weights = make_weights(device=device)
     x, gates, ids = make_batch(weights, 4)
@@ -224,6 +251,8 @@ def test_strided_and_misaligned_inputs(build, device):
 @pytest.mark.parametrize(
     ("activations", "dtype"), [("bf16", torch.bfloat16), ("bf16", torch.float16), ("fp8", torch.bfloat16)]
 )
+@sample(format="nvfp4")
+@sample(activations="bf16", dtype=torch.bfloat16)
 def test_every_scale_with_every_code(build, device, format, activations, dtype):
     """Read the second GEMM's weights back through a unit matrix."""
     weights = make_weights(format, 1, 256, 128, device)

@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 
 from fp4_moe_kernels import Quantized, quantize
 from fp4_moe_kernels.formats.codes import E2M1, E4M3, unpack_nibbles
-from fp4_moe_kernels.formats.layouts import ScaleLayout
-from fp4_moe_kernels.formats.spec import FORMATS, get_format
-from fp4_moe_kernels.ops.quantize import quantize_triton
+from fp4_moe_kernels.formats.spec import FORMATS
 from support.cases import assert_same_bytes, vectors
+from support.simulator.driver import install
 
 ROWS, TABLES = vectors("quantize"), vectors("tables")
 MX = ["mxfp4_floor", "mxfp4_rceil", "mxfp4_even", "mxfp8_floor", "mxfp8_rceil"]
@@ -147,20 +146,16 @@ def test_triton_equals_torch(device, format, options, x):
     assert_same_bytes(quantize(x.to(device), format, backend="triton", **options), quantize(x, format, **options))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8"])
-def test_the_native_instructions_give_the_same_bytes(device, format):
-    if device.type == "cuda":
-        pytest.skip("on a GPU the other tests run the real instructions")
-    from support.emulator import emulating
-
+@pytest.mark.simulated
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8"])
+def test_the_compiled_quantizer_gives_the_same_bytes(gpu, format):
+    install(gpu)
     # Every BF16 mantissa against every BF16 row maximum, at the bottom of the range as well.
     mantissas = 1 + torch.arange(128) / 128
     grid = torch.cat([mantissas[:, None].expand(-1, 32) * 2, -mantissas.expand(128, -1)], dim=1)
     x = torch.cat([grid, grid * 2.0**-118, torch.nn.functional.pad(ROWS["x"], (0, 32)).view(-1, 160)]).bfloat16()
-    with emulating():
-        spec = get_format(format)
-        layout = ScaleLayout("rows", 160 // spec.block if spec.block else 0)
-        assert_same_bytes(quantize_triton(x, spec, None, 160, layout, native=True), quantize(x, format))
+    assert_same_bytes(quantize(x, format, backend="triton"), quantize(x, format, backend="torch"))
 
 
 @given(x=matrices(), format=st.sampled_from(["nvfp4", "mxfp4", "mxfp8", "fp8"]))

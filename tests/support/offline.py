@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.backends.selfcheck import find_fault
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
@@ -25,16 +26,23 @@ from fp4_moe_kernels.ops.receive import unpack_triton
 from fp4_moe_kernels.ops.send import pack_triton, plan_send
 from fp4_moe_kernels.ops.signal import _handshake_kernel
 from fp4_moe_kernels.synthetic import random_weights
-from fp4_moe_kernels.target import Target
+from fp4_moe_kernels.target import target_of
 
-# name: (Triton's target, shared memory of a program, processors)
+
+@dataclass(frozen=True)
+class Gpu:
+    target: GPUTarget
+    shared_memory: int  # of a program
+    processors: int
+
+
 GPUS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024, 108),
-    "sm_89": (GPUTarget("cuda", 89, 32), 99 * 1024, 142),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024, 132),
-    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024, 148),
-    "sm_120": (GPUTarget("cuda", 120, 32), 99 * 1024, 188),
-    "gfx950": (GPUTarget("hip", "gfx950", 64), 160 * 1024, 256),
+    "sm_80": Gpu(GPUTarget("cuda", 80, 32), 163 * 1024, 108),
+    "sm_89": Gpu(GPUTarget("cuda", 89, 32), 99 * 1024, 142),
+    "sm_90": Gpu(GPUTarget("cuda", 90, 32), 227 * 1024, 132),
+    "sm_100": Gpu(GPUTarget("cuda", 100, 32), 227 * 1024, 148),
+    "sm_120": Gpu(GPUTarget("cuda", 120, 32), 99 * 1024, 188),
+    "gfx950": Gpu(GPUTarget("hip", "gfx950", 64), 160 * 1024, 256),
 }
 
 
@@ -62,22 +70,32 @@ class Binary:
     shared: int
     assembly: str  # PTX, or AMD's
     sass: str
+    is_dependent: bool = False  # it may start before the previous kernel ends
 
 
 class Driver:
-    def __init__(self, gpu):
+    """Tells Triton that one of `GPUS` is there, and that its tensors are on the CPU."""
+
+    def __init__(self, gpu, processors=None):
         self.gpu = gpu
+        properties = {
+            "max_shared_mem": GPUS[gpu].shared_memory,
+            "multiprocessor_count": processors or GPUS[gpu].processors,
+        }
         self.utils = SimpleNamespace(
-            get_device_properties=lambda _: {"max_shared_mem": GPUS[gpu][1]},
+            get_device_properties=lambda device: properties,
             load_binary=lambda name, binary, shared, device: (name, binary, 0, 0, 1024),
             unload_module=lambda module: None,
         )
 
     def get_current_target(self):
-        return GPUS[self.gpu][0]
+        return GPUS[self.gpu].target
 
     def get_current_device(self):
         return self.gpu  # Triton keeps compiled kernels by device
+
+    def get_active_torch_device(self):
+        return torch.device("cpu")
 
     def get_current_stream(self, device):
         return 0
@@ -86,12 +104,17 @@ class Driver:
         return lambda *args: None
 
 
-def use(gpu):
-    triton.runtime.driver.set_active(Driver(gpu))
+def activate(driver):
+    """Make it Triton's driver, and forget the kernels that were compiled or checked under the last."""
+    triton.runtime.driver.set_active(driver)
     LAUNCHES.clear()
     schedule_for.cache_clear()
-    target, _, processors = GPUS[gpu]
-    return Target(True, target.arch if target.backend == "cuda" else 0, processors)
+    find_fault.cache_clear()
+
+
+def use(gpu):
+    activate(Driver(gpu))
+    return target_of(torch.device("cpu"), "triton")
 
 
 def message(case):
@@ -146,7 +169,7 @@ def describe(kernel, plan=None):
         file.flush()
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
         sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return Binary(kernel.name, plan, kernel.metadata.shared, kernel.asm["ptx"], sass)
+    return Binary(kernel.name, plan, kernel.metadata.shared, kernel.asm["ptx"], sass, kernel.metadata.launch_pdl)
 
 
 def compile_wire(gpu, format):

@@ -1,0 +1,61 @@
+"""A Triton layer beside its reference, on a chosen GEMM."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from fp4_moe_kernels import SWIGLU
+from fp4_moe_kernels.backends.gpu.layer import TritonLayer
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape, schedule_for
+from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.backends.selfcheck import compare
+from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
+from fp4_moe_kernels.gemm.hopper import HopperGemm
+from fp4_moe_kernels.gemm.portable import PortableGemm
+from fp4_moe_kernels.target import target_of
+from support.simulator.driver import install
+
+GEMMS = {"portable": PortableGemm, "hopper": HopperGemm, "blackwell": BlackwellGemm}
+SIMULATED_ON = {"hopper": "sm_90", "blackwell": "sm_120"}  # with no GPU; the portable GEMM is then interpreted
+
+
+class Subject:
+    """Calling it checks each half of the layer, and returns the output."""
+
+    def __init__(self, gemm, weights, activation=SWIGLU, **options):
+        shape = LayerShape(gemm, weights.hidden, weights.intermediate, weights.num_experts, activation, **options)
+        self.layer = TritonLayer(weights, shape)
+        self.reference = ReferenceLayer(weights, activation, gemm.activations)
+
+    def __call__(self, x, topk_weights, topk_ids, expert_map=None, **options):
+        return compare(self.layer, self.reference, x, topk_weights, topk_ids, expert_map, **options)
+
+    def unchecked(self, x, topk_weights, topk_ids, expert_map=None):
+        return self.layer(x, topk_weights, topk_ids, expert_map)
+
+    def schedule(self, x, topk_weights, topk_ids, expert_map=None):
+        num_ids = self.layer.num_experts if expert_map is None else len(expert_map)
+        return schedule_for(self.layer.shape, *topk_ids.shape, num_ids, x.dtype)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes subjects on one of `GEMMS`."""
+
+    gemm: str
+    device: torch.device
+
+    def __call__(self, weights, activations, activation=SWIGLU, simulated_processors=2, **options):
+        formats = FORMATS[weights.format], FORMATS[activations]
+        if self.gemm == "blackwell" and not BlackwellGemm.takes(*formats):
+            pytest.skip("FP4 tensor cores do not take this pair of formats")
+        if self.device.type == "cpu" and self.gemm in SIMULATED_ON:
+            install(SIMULATED_ON[self.gemm], simulated_processors)
+        target = target_of(self.device, "triton")
+        if self.gemm == "hopper" and not target.is_hopper:
+            pytest.skip(f"needs sm_90, and this GPU is sm_{target.capability}")
+        if self.gemm == "blackwell" and not target.has_fp4_cores:
+            pytest.skip(f"needs sm_100 or later, and this GPU is sm_{target.capability}")
+        return Subject(GEMMS[self.gemm](target, *formats), weights, activation, **options)
