@@ -1,12 +1,12 @@
 """A real `vllm serve` on each dialect, against Transformers in FP32 on the decoded weights."""
 
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from support.checkpoints import HIDDEN
-from support.server import serving, transformers_scores
+from fp4_moe_plugin.serving import cpu
+from support.checkpoints import HIDDEN, LAYERS
+from support.server import PROMPTS, serving, support_on_path, transformers_scores
 
 pytestmark = pytest.mark.server
 TWO_RANKS = ("--tensor-parallel-size", "2")
@@ -27,6 +27,25 @@ def test_modelopt_with_a_shared_expert_on_the_triton_kernels(tiny, tmp_path):
         assert_scores_match(server, model.twin)
     line = "fp4_moe: weights nvfp4 (modelopt), activations bf16 (as asked), kernel portable."
     assert server.log.read_text().count(line) == 1
+
+
+def test_a_prompt_through_the_sm_90_kernels_in_the_simulator(tiny, tmp_path):
+    model = tiny("modelopt")
+    launches = tmp_path / "launches"
+    environment = cpu.ENVIRONMENT | support_on_path() | {"TRITON_INTERPRET": "0", "LAUNCH_LOG": str(launches)}
+    flags = ["--worker-extension-cls", "support.simulated_worker.SimulatedH100", "--enforce-eager"]
+    flags += ["--max-num-batched-tokens", "32"]
+    options = {"activations": "bf16", "backend": "triton"}
+    with serving(
+        model.folder, tmp_path / "log", *flags, stock_command=True, environment=environment, **options
+    ) as server:
+        launches.write_text("")
+        sequences, scores = server.generate(PROMPTS[:1], new_tokens=4)
+    assert "activations bf16 (as asked), kernel hopper." in server.log.read_text()
+    assert launches.read_text().split().count("hopper_gemm_kernel") == 2 * LAYERS * 4
+    errors = (scores - transformers_scores(model.twin, sequences)).abs()
+    assert errors.median() < 0.015
+    assert errors.quantile(0.9) < 0.045
 
 
 def test_compressed_tensors_nvfp4_on_two_ranks_that_cannot_split_blocks_evenly(tiny, tmp_path):
@@ -54,7 +73,7 @@ def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, t
     with serving(model.folder, tmp_path / "one", "--max-num-seqs", "1") as server:
         sequences, want = server.generate()
     traffic = tmp_path / "traffic"
-    spy = {"PYTHONPATH": str(Path(__file__).parents[1]), "TRAFFIC_LOG": str(traffic)}
+    spy = support_on_path() | {"TRAFFIC_LOG": str(traffic)}
     flags = (*DATA_PARALLEL, "--worker-extension-cls", "support.traffic.Spy")
     with serving(model.folder, tmp_path / "two", *flags, environment=spy, dispatch=dispatch) as server:
         traffic.write_text("")

@@ -4,28 +4,29 @@ vLLM picks its platform when it is imported, so tests call this through the `eng
 """
 
 import contextlib
-import functools
 
 import torch
 
 
-@functools.cache
-def _start():
+def start(device="cpu"):
+    """Join a group of one rank, unless that has been done."""
+    if torch.distributed.is_initialized():
+        return
     from vllm.plugins import load_general_plugins
 
     from fp4_moe_plugin.serving.standalone import start_single_rank
 
     load_general_plugins()
-    start_single_rank(torch.device("cpu"))
+    start_single_rank(torch.device(device))
 
 
 def configure(folder, quantization="fp4_moe", options=None, **arguments):
-    _start()
+    start()
     from vllm.engine.arg_utils import EngineArgs
 
-    arguments = {"additional_config": {"fp4_moe": options or {}}, "max_model_len": 128} | arguments
+    defaults = {"additional_config": {"fp4_moe": options or {}}, "max_model_len": 128, "enforce_eager": True}
     return EngineArgs(
-        str(folder), quantization=quantization, skip_tokenizer_init=True, enforce_eager=True, **arguments
+        str(folder), quantization=quantization, skip_tokenizer_init=True, **defaults | arguments
     ).create_engine_config()
 
 
@@ -132,7 +133,7 @@ def bench_with_a_wrong_layer(factor):
     """How many timings come back when the layer's output is multiplied by `factor`, or the error."""
     from unittest import mock
 
-    _start()
+    start()
     from fp4_moe_plugin.bench import layers
     from fp4_moe_plugin.bench.shapes import Shape
     from fp4_moe_plugin.bench.timing import Machine

@@ -55,12 +55,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder, log, *flags, gpu=False, environment=(), **options):
-    """Through `vllm serve` itself on a GPU, and through `fp4-moe serve` on the CPU."""
+def serving(folder, log, *flags, gpu=False, stock_command=False, environment=(), **options):
+    """Through `vllm serve` itself on a GPU or with `stock_command`, and otherwise through `fp4-moe serve`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    program = ["vllm.entrypoints.cli.main" if gpu else "fp4_moe_plugin", "serve", str(folder)]
+    program = ["vllm.entrypoints.cli.main" if gpu or stock_command else "fp4_moe_plugin", "serve", str(folder)]
     command = [
         sys.executable, "-m", *program, "--quantization", "fp4_moe", "--host", "127.0.0.1", "--port", str(port),
         "--max-model-len", "256", "--max-num-seqs", "8", "--max-num-batched-tokens", "256",
@@ -83,6 +83,12 @@ def serving(folder, log, *flags, gpu=False, environment=(), **options):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # the session that was started above
         process.wait()
+
+
+def support_on_path():
+    """The environment in which a server can import `support`."""
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _is_up(url):
