@@ -1,11 +1,10 @@
-"""`fp4-moe check`: the loader's own checks on every layer, without reading the packed weights."""
+"""`fp4-moe check`: the start-up's own checks on the whole model, without reading the packed weights."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import torch
 from rich.filesize import decimal
 
 from fp4_moe_kernels import Activation
@@ -13,14 +12,19 @@ from fp4_moe_kernels.backends.gpu.schedule import LayerShape
 from fp4_moe_kernels.experts import best_gemm, check_sizes, cpu_kernel_for
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.target import Target
+from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout
-from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration, declaration_of, top_k_of
-from fp4_moe_plugin.checkpoint.dialect import Meaning, Role, Scheme
+from fp4_moe_plugin.checkpoint.config import declaration_of, top_k_of
+from fp4_moe_plugin.checkpoint.dialect import Role, Scheme
+from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers, layers_without_experts
-from fp4_moe_plugin.checkpoint.patterns import leaves_unquantized
+from fp4_moe_plugin.checkpoint.findings import Findings
+from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.checkpoint.structure import faults_of_experts
+from fp4_moe_plugin.checkpoint.values import non_finite
 from fp4_moe_plugin.display import table_lines
-from fp4_moe_plugin.load import collector_for
+from fp4_moe_plugin.errors import printable
+from fp4_moe_plugin.load import check_experts
 from fp4_moe_plugin.options import choose_activations
 
 _TARGETS = {
@@ -29,37 +33,36 @@ _TARGETS = {
     "other GPUs": Target(True, 80),
     "CPU": Target(False),
 }
-_META = torch.device("meta")
 _FAR = 1000  # times the layer's median, for a global scale
 
 
 @dataclass
-class Report:
-    """`problems` would make serving wrong or stop it. `doubts` would not, but hint at a bad export."""
-
-    lines: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+class Report(Findings):
+    lines: list[str] = field(default_factory=list)  # what the model holds, and how it would run
 
 
 def check_model(model: str) -> Report:
     checkpoint = Checkpoint(model)
-    layers, report = find_layers(checkpoint), Report()
+    audit = Audit(checkpoint)
     declaration = declaration_of(checkpoint.config, checkpoint.quantization)
-    report.problems += [f"layer {index} has no expert tensors" for index in layers_without_experts(checkpoint, layers)]
+    layers = audit.layers
+    report = Report(problems=audit.surplus_layers())
+    if reason := why_unservable(checkpoint.config):
+        report.problems.append(reason)
+    report.extend(audit.shapes())
+    report.extend(audit.declarations())
+    report.problems += audit.non_finite()
+    if any(layer.activation is None and not layer.is_draft for layer in layers):
+        report.unchecked.append("that fp4_moe has the experts' activation: only vLLM's code for this model can tell")
     kinds: dict[tuple[Scheme, LayerLayout, bool], list[StoredLayer]] = defaultdict(list)
     for layer in layers:
         name = layer.layout.name
         if declaration.dialect and not layer.is_packed:
             report.lines.append(f"{name} is not FP4, so vLLM's own kernels serve it.")
-            if not leaves_unquantized(checkpoint.quantization or {}, layer.layout):
-                (report.doubts if layer.is_draft else report.problems).append(
-                    f"{name} is unquantized, but the config does not say so"
-                    + ", and speculative decoding would stop on it" * layer.is_draft
-                    + ". Add it to `ignore` or `exclude_modules`"
-                )
+            report.problems += faults_of_experts(layer)
+            report.problems += non_finite(tensor for _, tensor in layer.entries)
             continue
-        collector = _collect(checkpoint, declaration, layer)
+        collector = check_experts(checkpoint, declaration, layer)
         scheme = declaration.scheme(name)
         problems = collector.problems(static=scheme.activations.startswith("nvfp4_static"))
         try:
@@ -74,9 +77,8 @@ def check_model(model: str) -> Report:
         ].append(layer)
 
     dialect = declaration.dialect.name if declaration.dialect else "unquantized; the experts become NVFP4 as they load"
-    report.lines.insert(
-        0, f"Model: {checkpoint.config.get('model_type')}, {len(layers)} MoE layers. Dialect: {dialect}."
-    )
+    family = printable(str(checkpoint.config.get("model_type")))
+    report.lines.insert(0, f"Model: {family}, {len(layers)} MoE layers. Dialect: {dialect}.")
     counted = sum(tensor.nbytes for group in kinds.values() for layer in group for _, tensor in layer.entries)
     rest, on_device = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) - counted, 0
     for (scheme, layout, biased), group in kinds.items():
@@ -86,15 +88,9 @@ def check_model(model: str) -> Report:
         f"Memory for weights: {decimal(on_device + rest)} ({decimal(on_device)} of experts and {decimal(rest)} of "
         "the rest), before the KV cache and scratch."
     )
+    report.lines += [printable(f"Not checked: {line}.") for line in report.unchecked]
+    report.problems = list(dict.fromkeys(report.problems))
     return report
-
-
-def _collect(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:
-    collector = collector_for(checkpoint, declaration, layer, _META)
-    for name, tensor in layer.entries:
-        is_packed = layer.is_packed and SUFFIXES.get(name.suffix) == Meaning(Role.CODES)  # any byte is valid there
-        collector.add_stored(tensor.name, name, tensor.outline() if is_packed else tensor.read(), layer.stacking)
-    return collector
 
 
 def _doubts(collector: Collector, scheme: Scheme, problems: list[str]) -> Iterator[str]:

@@ -107,7 +107,7 @@ def check(model: Model) -> None:
     print(*report.lines, *(f"Suspicious: {doubt}" for doubt in report.doubts), sep="\n")
     if report.problems:
         raise InputError("\n  ".join(["this model cannot be served as it is:", *report.problems]))
-    print("No fault found.")
+    print("No fault found in what could be checked." if report.unchecked else "No fault found.")
 
 
 @app.command()

@@ -9,12 +9,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fp4_moe_patches.transformers_experts import ExpertsSlot, slots_for_experts
+from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.config import dtype_of, text_config
 from fp4_moe_plugin.checkpoint.dense import decode_stored, fp8_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialect import layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import CheckpointError, InputError
+from fp4_moe_plugin.modeling.skeleton import UnknownModel, class_and_config
 
 WINDOW = 512
 FEWEST_TOKENS = 32
@@ -23,12 +25,13 @@ _CHARACTERS_PER_TOKEN = 16  # more than any real text takes on average
 
 def load_whole(checkpoint: Checkpoint) -> Any:
     """An unquantized model, as Transformers itself runs it."""
+    Audit(checkpoint).require_sound()
     return _from_pretrained(checkpoint, checkpoint.folder, use_safetensors=True)
 
 
 def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[ExpertsSlot, StoredLayer]]]:
     """The model, and each slot that awaits its experts. Plain tensors stay mapped from their files."""
-    layers = {layer.layout.name: layer for layer in find_layers(checkpoint)}
+    layers = {layer.layout.name: layer for layer in Audit(checkpoint).require_sound()}
     mapped: dict[Path, dict[str, Tensor]] = {}
     state = {}
     for name, parts in other_tensors(checkpoint, set(layers)).items():
@@ -48,18 +51,13 @@ def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[Expert
 
 
 def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
-    kind = checkpoint.config.get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
+    try:
+        model_class, config = class_and_config(checkpoint.config)
+    except UnknownModel as error:
         raise CheckpointError(
-            f"Transformers {transformers.__version__} has no {kind} model, and a checkpoint's own code is never run. "
+            f"{error}, and a checkpoint's own code is never run. "
             "Convert without --calibration, and evaluate with --server."
-        )
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    for section in (config, config.get_text_config()):
-        for key in ("quantization_config", "compression_config"):
-            vars(section).pop(key, None)
-    model_class = getattr(transformers, (config.architectures or ["?"])[0], None)
-    model_class = model_class or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        ) from None
     transformers.logging.disable_progress_bar()
     model, report = model_class.from_pretrained(
         source, config=config, dtype=dtype_of(checkpoint.config), output_loading_info=True, **options
@@ -67,7 +65,7 @@ def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any
     if report["missing_keys"]:
         raise CheckpointError(
             f"Transformers found no {min(report['missing_keys'])} in {checkpoint.folder}, and would leave it random. "
-            "Download or convert the model again."
+            "It knows this model under other tensor names: convert without --calibration, and evaluate with --server."
         )
     return model.eval().requires_grad_(False)
 

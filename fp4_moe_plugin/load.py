@@ -10,7 +10,6 @@ from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector
 from fp4_moe_plugin.checkpoint.config import (
     Declaration,
-    activation_of,
     declaration_of,
     dtype_of,
     is_gpt_oss,
@@ -18,8 +17,10 @@ from fp4_moe_plugin.checkpoint.config import (
     weights_inputs,
 )
 from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.encodings import CODES
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.conventions import activation_of, settle_one
 from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import CheckpointError
 from fp4_moe_plugin.options import Options, choose_activations
@@ -38,7 +39,7 @@ def load_experts(
 
     model: a folder or a Hugging Face name. Unquantized experts become NVFP4 as they load.
     activations, backend: as the options of the same names in vLLM.
-    activation: the function between the GEMMs, if the config does not tell it.
+    activation: the function between the GEMMs, for a family that neither fp4_moe nor Transformers has code for.
     """
     options = Options(activations, backend)
     checkpoint = Checkpoint(model)
@@ -46,15 +47,27 @@ def load_experts(
     layers = {key[1]: each for each in find_layers(checkpoint) if (key := layer_key(each.layout.name)) and not key[0]}
     if layer not in layers:
         raise CheckpointError(f"Layer {layer} has no routed experts. These have: {', '.join(map(str, layers))}.")
-    return build_experts(checkpoint, declaration, layers[layer], options, torch.device(device), activation)
+    stored = settle_one(checkpoint.config, layers[layer])
+    return build_experts(checkpoint, declaration, stored, options, torch.device(device), activation)
 
 
-def collector_for(
+def _collector_for(
     checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer, device: torch.device
 ) -> Collector:
     layout = replace(layer.layout, biased=is_gpt_oss(checkpoint.config))
     quantizer = None if declaration.dialect else loading_quantizer(device)
     return Collector(layout, declaration, device, quantizer=quantizer)
+
+
+def check_experts(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:
+    """A collector that has checked the layer and kept none of it. Packed codes are not read: any byte is valid."""
+    collector = _collector_for(checkpoint, declaration, layer, torch.device("meta"))
+    for name, tensor in layer.entries:
+        if layer.is_packed and name.suffix in CODES:
+            collector.add_stored(tensor.name, name, tensor.outline(), layer.stacking)
+        else:
+            collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
+    return collector
 
 
 def build_experts(
@@ -65,9 +78,10 @@ def build_experts(
     device: torch.device,
     activation: Activation | None = None,
 ) -> Fp4Experts:
+    """`layer` has had its conventions settled."""
     config = checkpoint.config
-    activation = activation or activation_of(config, layer.layout.gated)
-    collector = collector_for(checkpoint, declaration, layer, device)
+    activation = activation or activation_of(layer)
+    collector = _collector_for(checkpoint, declaration, layer, device)
     for name, tensor in layer.entries:
         collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
     scheme = declaration.scheme(layer.layout.name)

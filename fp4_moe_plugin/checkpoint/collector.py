@@ -17,6 +17,8 @@ from fp4_moe_plugin.checkpoint.dialect import Role
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
 from fp4_moe_plugin.errors import raise_problems
 
+_TOO_MANY_DEAD = 4  # a rank with fewer experts than this may hold only dead ones
+
 # 16-bit matrices that share a global scale, to the tensors of a checkpoint, by suffix.
 Quantizer = Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]
 
@@ -80,12 +82,14 @@ class Collector:
         self._suffixes = {m.role: s for s, m in declaration.dialect.suffixes.items()} if declaration.dialect else {}
         self._stacks: dict[tuple[str, Role], Tensor] = {}
         self._scalars: dict[tuple[str, Role, int], float] = {}
+        self._largest_scales: dict[tuple[str, int], float] = {}
         self._seen: set[tuple[str, Role, int]] = set()
         self._waiting: dict[int, dict[str, Tensor]] = {}
         self._faults: dict[str, str] = {}
         self._input_faults: dict[str, str] = {}
         self._unquantized = False
-        self.all_zero: list[str] = []  # block scales; noted only when checking
+        self._foreign = False  # whether a tensor came that no dialect has, such as an AWQ scale
+        self.all_zero: list[str] = []  # block scales
 
     def __len__(self) -> int:
         """How many tensors have come."""
@@ -112,6 +116,7 @@ class Collector:
         label = label or self.layout.label(projection, expert, suffix)
         if suffix not in SUFFIXES or expert >= len(self.share.slots) or projection not in self.layout.projections:
             self._faults[label] = f"has no place in a layer of {self.layout.num_experts} FP4 experts"
+            self._foreign |= suffix not in SUFFIXES
             return True
         meaning = SUFFIXES[suffix]
         role, local = meaning.role, self.share.slots[expert] >= 0
@@ -134,8 +139,10 @@ class Collector:
             self._scalars[projection, role, expert] = 1 / tensor.item() if inverted else tensor.item()
         elif self.device.type != "meta":
             self._store(projection, role, self.share.slots[expert], tensor)
-        elif role is Role.SCALES and not tensor.view(torch.uint8).max():
-            self.all_zero.append(label)
+        if role is Role.SCALES and not fault and not self.quantizer:
+            self._largest_scales[projection, expert] = validate.largest_scale(tensor, self.format or self.declared)
+            if not self._largest_scales[projection, expert]:
+                self.all_zero.append(label)
         return local
 
     def _quantize(self, quantizer: Quantizer, projection: str, expert: int, matrix: Tensor) -> None:
@@ -195,7 +202,25 @@ class Collector:
                 for role in needed * (slot >= 0) + [Role.INPUT] * static:
                     if (projection, role, expert) not in self._seen:
                         problems.append(f"{self.label(projection, expert, role)} is missing")
+        for projection in self.layout.projections:
+            problems += self._absurd_scales(projection, Role.GLOBAL if has_globals else Role.SCALES)
         return problems
+
+    def _absurd_scales(self, projection: str, culprit: Role) -> list[str]:
+        """Scales that are each valid, but give weights that no trained model has."""
+        global_scales = self.scalars(projection, Role.GLOBAL)
+        reaches = {
+            expert: validate.LARGEST_CODE * scale * global_scales.get(expert, 1.0)
+            for (each, expert), scale in self._largest_scales.items()
+            if each == projection and scale and (culprit is Role.SCALES or expert in global_scales)
+        }
+        faults = {expert: validate.check_reach(reach) for expert, reach in reaches.items()}
+        if (
+            len(reaches) >= min(self.layout.num_experts, _TOO_MANY_DEAD)
+            and max(reaches.values()) < validate.LEAST_WEIGHT
+        ):
+            faults[min(reaches)] = f"gives weights below {validate.LEAST_WEIGHT}, as do all the layer's: it is damaged"
+        return [f"{self.label(projection, expert, culprit)} {fault}" for expert, fault in faults.items() if fault]
 
     def label(self, projection: str, expert: int, role: Role) -> str:
         suffix = self._suffixes.get(role, "weight" if role is Role.CODES else role.value)
@@ -209,6 +234,8 @@ class Collector:
     def finish(self, static: bool, dtype: torch.dtype | None = None) -> ExpertWeights:
         """`dtype` is that of the biases; by default they keep their own."""
         remedy = "Download or convert the model again."
+        if self._foreign:
+            remedy = "fp4_moe cannot apply such tensors. Serve this model without it."
         if self._unquantized:
             remedy = (
                 f"{self.layout.name} holds unquantized weights. "

@@ -6,27 +6,29 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp4_moe_kernels import SWIGLU_OAI, Activation
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_plugin.checkpoint import compressed_tensors, deepseek, gpt_oss, modelopt, quark
+from fp4_moe_plugin.checkpoint import auto_round, compressed_tensors, deepseek, gpt_oss, modelopt, quark
 from fp4_moe_plugin.checkpoint.dialect import Dialect, Json, Scheme, Schemes, layer_key
 from fp4_moe_plugin.errors import CheckpointError
 
 # ModelOpt goes before DeepSeek, whose config it keeps when it requantizes that model.
-DIALECTS = (compressed_tensors.DIALECT, quark.DIALECT, gpt_oss.DIALECT, modelopt.DIALECT, deepseek.DIALECT)
+DIALECTS = tuple(module.DIALECT for module in (compressed_tensors, quark, auto_round, gpt_oss, modelopt, deepseek))
 SUFFIXES = {suffix: meaning for dialect in DIALECTS for suffix, meaning in dialect.suffixes.items()}
 
-_FUNCTIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "swiglu": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-    "situ": "situ",
-}
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
+_MOST_LAYERS = 4096
+# The types of the settings that are read here. Some families give a size for each layer or modality, as a list.
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    **dict.fromkeys(("text_config", "quantization_config", "compression_config"), ((dict,), "an object")),
+    **dict.fromkeys(("num_hidden_layers", "hidden_size", "vocab_size"), ((int,), "a whole number")),
+    **dict.fromkeys((*_EXPERT_COUNTS, *_TOP_K), ((int, list), "a whole number")),
+    "max_position_embeddings": ((int, float), "a number"),
+    "swiglu_limit": ((int, float), "a number"),
+    "swiglu_limits": ((list,), "a list"),
+    "architectures": ((list,), "a list"),
+    "model_type": ((str,), "a string"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Declaration:
         """For a layer that holds FP4 tensors. If the config does not list it, it is taken as weight-only."""
         scheme = self.schemes.get(layer_key(layer)) or self.schemes.get(None)
         return scheme or replace(next(iter(self.schemes.values())), activations="bf16")
+
+
+def check_types(config: Json) -> None:
+    """Refuses a setting that was edited into the wrong type."""
+    for key, (types, wanted) in _TYPES.items():
+        value = config.get(key)
+        if value is not None and (type(value) not in types or (type(value) is int and value < 0)):
+            raise CheckpointError(f'config.json has "{key}": {json.dumps(value)[:60]}, not {wanted}. Correct it.')
+    if (config.get("num_hidden_layers") or 0) > _MOST_LAYERS:
+        raise CheckpointError(f'config.json has "num_hidden_layers" above the limit of {_MOST_LAYERS}. Correct it.')
+    if config.get("text_config"):
+        check_types(config["text_config"])
 
 
 def text_config(config: Json) -> Json:
@@ -106,8 +120,7 @@ def num_experts_of(config: Json) -> int | None:
 
 def top_k_of(config: Json) -> int | None:
     text = text_config(config)
-    keys = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
-    return next((text[key] for key in keys if isinstance(text.get(key), int)), None)
+    return next((text[key] for key in _TOP_K if isinstance(text.get(key), int)), None)
 
 
 def dtype_of(config: Json) -> torch.dtype:
@@ -123,24 +136,3 @@ def is_gpt_oss(config: Json) -> bool:
 def weights_inputs(config: Json) -> bool:
     """Whether the router's weight scales an expert's input instead of its output."""
     return str(config.get("model_type")).startswith("llama4")
-
-
-def activation_of(config: Json, gated: bool) -> Activation:
-    text = text_config(config)
-    name = text.get("mlp_hidden_act") or text.get("hidden_activation") or text.get("hidden_act") or "silu"
-    limit = text.get("swiglu_limit") or None
-    if is_gpt_oss(config) or name == "swigluoai":  # gpt-oss's own `hidden_act` says silu
-        alpha, beta = text.get("swiglu_alpha", SWIGLU_OAI.alpha), text.get("swiglu_beta", SWIGLU_OAI.beta)
-        return Activation(alpha=alpha, beta=beta, limit=limit or SWIGLU_OAI.limit)
-    if str(name).lower() not in _FUNCTIONS or any(text.get("swiglu_limits") or ()):
-        raise CheckpointError(
-            f"The experts' activation ({name}) cannot be told from this config; fp4_moe knows "
-            f"{', '.join(_FUNCTIONS)} and swigluoai, with one limit for all layers. Pass activation= to load_experts."
-        )
-    return Activation(
-        _FUNCTIONS[name.lower()],
-        gated,
-        limit=limit,
-        gate_cap=text.get("activation_situ_beta"),
-        up_cap=text.get("activation_situ_linear_beta"),
-    )

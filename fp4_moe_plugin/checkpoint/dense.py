@@ -1,72 +1,39 @@
-"""A checkpoint's weights as floats, whether they are stored as such or in FP8 or FP4 with scales."""
+"""A checkpoint's weights as floats, however they are stored."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from fp4_moe_kernels.formats.rows import Quantized
-from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint import validate
-from fp4_moe_plugin.checkpoint.config import SUFFIXES
-from fp4_moe_plugin.checkpoint.dialect import Role
+from fp4_moe_plugin.checkpoint.encodings import CODES, PART_SUFFIXES, SCALES, Block, decode, unreadable_method
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.names import ExpertName, parse, split_projections
-from fp4_moe_plugin.errors import CheckpointError
+from fp4_moe_plugin.errors import CheckpointError, LayoutError
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-Block = tuple[int, int] | None
+__all__ = ["Block", "DenseExperts", "decode_stored", "fp8_block", "other_tensors"]
 
 
 def fp8_block(checkpoint: Checkpoint) -> Block:
-    block = (checkpoint.quantization or {}).get("weight_block_size")
-    return (block[0], block[1]) if block else None
-
-
-def decode(label: str, parts: Mapping[str, Tensor], block: Block) -> Tensor:
-    """One matrix from its tensors, by suffix. It stays in its own type if it is not quantized."""
-    roles = {SUFFIXES[suffix].role: (suffix, t) for suffix, t in parts.items() if suffix in SUFFIXES}
-    if Role.CODES not in roles:
-        raise CheckpointError(f"{label}.weight is missing. Download the model again.")
-    weight = roles[Role.CODES][1]
-    if weight.dtype in validate.WIDE_FLOATS:
-        return weight
-    if Role.SCALES not in roles or not (weight.dtype in _FP8 or validate.is_packed(weight.dtype)):
-        raise CheckpointError(
-            f"{label} is {validate.describe(weight)} with {'' if Role.SCALES in roles else 'no '}scales. "
-            "Only BF16, FP16, FP32, scaled FP8 and FP4 weights can be read."
+    """The declared block. It refuses a checkpoint whose weights cannot be decoded at all."""
+    quantization = checkpoint.quantization or {}
+    if method := unreadable_method(quantization):
+        raise LayoutError(
+            f"The checkpoint is quantized with {method}, which fp4_moe cannot read. "
+            "Use the model's 16-bit or FP8 release."
         )
-    scales = roles[Role.SCALES][1]
-    if weight.dtype in _FP8:
-        return _decode_fp8(label, weight, scales, block)
-    outputs, inputs = weight.shape[0], 2 * weight.shape[1]
-    format = validate.scale_format(scales, inputs, "nvfp4") or "nvfp4"
-    if fault := validate.check_scales(scales, outputs, inputs, format):
-        raise CheckpointError(f"{label}.{roles[Role.SCALES][0]} {fault}. Download the model again.")
-    values = Quantized(FORMATS[format], weight.view(torch.uint8), scales.view(torch.uint8)).dequantize()
-    if Role.GLOBAL in roles:
-        suffix, scale = roles[Role.GLOBAL]
-        values = values / scale if SUFFIXES[suffix].divides else values * scale
-    return values
-
-
-def _decode_fp8(label: str, weight: Tensor, scales: Tensor, block: Block) -> Tensor:
-    """Scales are one in all, one for each row, or one for each block; the last blocks may be partial."""
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-    scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
-    values = weight.float()
-    sizes = zip(weight.shape, scales.shape, strict=True)
-    steps = block if block and scales.numel() > 1 else tuple(size // count for size, count in sizes)
-    if scales.shape != tuple(-(size // -max(step, 1)) for size, step in zip(weight.shape, steps, strict=True)):
-        raise CheckpointError(
-            f"{label} is {validate.describe(weight)}, which its scales of {list(scales.shape)} do not fit. "
-            "Check weight_block_size in config.json."
-        )
-    for rows, row_scales in zip(values.split(steps[0]), scales, strict=True):
-        rows *= row_scales.repeat_interleave(steps[1])[: weight.shape[1]]
-    return values
+    groups = (quantization.get("config_groups") or {}).values()
+    blocks = [quantization.get("weight_block_size")]
+    blocks += [(group.get("weights") or {}).get("block_structure") for group in groups if isinstance(group, dict)]
+    match next(filter(None, blocks), None):
+        case None:
+            return None
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return rows, columns
+        case other:
+            raise CheckpointError(f"The quantization config has the block {other!r}, not two sizes. Correct it.")
 
 
 def other_tensors(checkpoint: Checkpoint, layers: set[str]) -> dict[str, dict[str, StoredTensor]]:
@@ -79,12 +46,12 @@ def other_tensors(checkpoint: Checkpoint, layers: set[str]) -> dict[str, dict[st
         module
         for name, tensor in tensors.items()
         for module, _, suffix in [name.rpartition(".")]
-        if suffix in ("weight", "weight_packed") and tensor.dtype not in validate.WIDE_FLOATS
+        if suffix in CODES and tensor.dtype not in validate.WIDE_FLOATS
     }
     grouped: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         module, _, suffix = name.rpartition(".")
-        if module in quantized and suffix in SUFFIXES and suffix != "bias":
+        if module in quantized and suffix in PART_SUFFIXES and suffix != "bias":
             grouped[f"{module}.weight"][suffix] = tensor
         else:
             grouped[name][""] = tensor
@@ -97,7 +64,7 @@ def decode_stored(name: str, parts: Mapping[str, StoredTensor], block: Block) ->
 
 
 class DenseExperts:
-    """Reads a layer of 8 bits or more, one expert at a time."""
+    """Reads a layer that is not FP4, one expert at a time."""
 
     def __init__(self, layer: StoredLayer, block: Block) -> None:
         self.layout, self._stacking, self._block = layer.layout, layer.stacking, block
@@ -105,19 +72,32 @@ class DenseExperts:
         count = self.layout.num_experts
         for name, tensor in layer.entries:
             too_many = (name.expert or 0) >= count or (name.expert is None and tensor.shape[:1] != (count,))
-            if too_many or name.suffix not in SUFFIXES:
+            if name.suffix not in PART_SUFFIXES:
+                raise LayoutError(
+                    f"{tensor.name} is a part of an expert that fp4_moe cannot apply. "
+                    "Use the model's 16-bit release if this is a quantized one, or else do without fp4_moe."
+                )
+            if too_many and (name.expert is not None or math.prod(tensor.shape) != 1):
                 raise CheckpointError(
                     f"{tensor.name} {list(tensor.shape)} has no place in a layer of {count} experts. "
                     "Check that config.json belongs to these weights."
                 )
             for expert in range(count) if name.expert is None else [name.expert]:
-                self._entries[expert].append((name, tensor[expert] if name.expert is None else tensor))
+                self._entries[expert].append((name, tensor.of_expert(expert) if name.expert is None else tensor))
         self.bias_types = {
             projection: tensor.dtype
             for name, tensor in layer.entries
             if name.suffix == "bias"
             for projection in name.projection.split("_")
         }
+
+    def _aligned(self, name: ExpertName, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A flat list of scales runs over the outputs, which in a transposed stack are the columns."""
+        if name.expert is None and self._stacking.transposed:
+            return {
+                suffix: part[None] if part.ndim == 1 and suffix in SCALES else part for suffix, part in parts.items()
+            }
+        return parts
 
     def read(self, expert: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Its matrices [outputs, inputs] and its biases, by projection. All are whole and finite."""
@@ -129,7 +109,7 @@ class DenseExperts:
                 labels[projection, name.suffix] = tensor.name + f" (expert {expert})" * (name.expert is None)
         found: dict[str, dict[str, Tensor]] = {"weight": {}, "bias": {}}
         for name, parts in stored.items():
-            matrix = decode(f"{name.layer}.{expert}.{name.stored}", parts, self._block)
+            matrix = decode(f"{name.layer}.{expert}.{name.stored}", self._aligned(name, parts), self._block)
             found["weight"].update(split_projections(name, matrix, self._stacking))
             if "bias" in parts:
                 found["bias"].update(split_projections(name, parts["bias"], self._stacking))

@@ -9,6 +9,8 @@ from typing import Any
 Json = dict[str, Any]
 LayerKey = tuple[bool, int]  # (belongs to a draft model, index)
 
+IGNORE_LISTS = ("ignore", "exclude_modules", "exclude", "modules_to_not_convert", "ignored_layers")
+
 
 class Role(enum.Enum):
     CODES = "codes"

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +12,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4_moe_plugin.checkpoint.config import quantization_config
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.config import check_types, quantization_config
+from fp4_moe_plugin.checkpoint.dialect import IGNORE_LISTS, Json
 from fp4_moe_plugin.errors import CheckpointError
 
+_WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "U16": torch.uint16,
     "I32": torch.int32, "U32": torch.uint32, "I64": torch.int64, "U64": torch.uint64,
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F4": torch.float4_e2m1fn_x2,
 }  # fmt: skip
 _AGAIN = "Download or copy the model again."
@@ -44,6 +47,10 @@ class StoredTensor:
         offset = self.offset + index * (self.nbytes // self.shape[0])
         return StoredTensor(self.name, self.dtype, self.shape[1:], self.path, offset)
 
+    def of_expert(self, expert: int) -> "StoredTensor":
+        """One expert's share of a stack. A single value is shared by all experts."""
+        return self[expert] if math.prod(self.shape) > 1 else self
+
     def read_bytes(self, start: int, size: int) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
@@ -61,17 +68,22 @@ class StoredTensor:
 
 
 class Checkpoint:
-    """`model` is a folder or a Hugging Face name."""
+    """`model` is a folder or a Hugging Face name. `config` stands in for its config.json."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], config: Json | None = None) -> None:
         self.folder = _folder_of(str(model))
-        self.config = read_json(self.folder / "config.json")
+        self.config = config or read_json(self.folder / "config.json")
+        check_types(self.config)
 
     @cached_property
     def quantization(self) -> Json | None:
         side_file = self.folder / "hf_quant_config.json"
-        inline = quantization_config(self.config)
-        return read_json(side_file) if needs_side_file(inline) and side_file.exists() else inline
+        quantization = quantization_config(self.config)
+        _check_lists(quantization or {})
+        if needs_side_file(quantization) and side_file.exists():
+            quantization = read_json(side_file)
+            _check_lists(quantization)
+        return quantization
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -90,6 +102,9 @@ class Checkpoint:
         index = self.folder / INDEX
         if not index.exists():
             paths = sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
+            # An adapter, or the same weights in Mistral's own format, may lie beside the model.
+            paths = [path for path in paths if not path.name.startswith(("adapter_", "consolidated"))] or paths
+            _refuse_lost_shards(paths)
             if not paths:
                 raise CheckpointError(
                     f"{self.folder} holds no .safetensors file. Pickled weights (.bin, .pt) are never "
@@ -105,7 +120,33 @@ class Checkpoint:
                 raise CheckpointError(f"{index} names {name!r}, which is outside the model's folder. {_AGAIN}")
             if not (self.folder / name).is_file():
                 raise CheckpointError(f"{index} names {name!r}, which is missing. {_AGAIN}")
+        if (self.folder / _WHOLE).exists() and _WHOLE not in names:
+            raise CheckpointError(
+                f"{self.folder} holds two sets of weights: Transformers reads {_WHOLE}, and vLLM the shards in "
+                f"{INDEX}. Remove the older set."
+            )
         return [self.folder / name for name in names]
+
+
+def _refuse_lost_shards(paths: list[Path]) -> None:
+    """With no index, only the numbers in their names tell how many there should be."""
+    matches = [match for path in paths if (match := re.fullmatch(r"(.*)-(\d+)-of-(\d+)\.safetensors", path.name))]
+    names = {path.name for path in paths}
+    for stem, digits, total in {(match[1], len(match[2]), match[3]) for match in matches}:
+        starts_at_zero = f"{stem}-{0:0{digits}}-of-{total}.safetensors" in names
+        for number in range(1, int(total) + (not starts_at_zero)):
+            name = f"{stem}-{number:0{digits}}-of-{total}.safetensors"
+            if name not in names and f"{stem}-{number}-of-{total}.safetensors" not in names:
+                raise CheckpointError(f"{paths[0].parent / name} is missing, and so is the index. {_AGAIN}")
+
+
+def _check_lists(quantization: Json) -> None:
+    for key in ("quantization", "quantized_layers", "config_groups", "extra_config"):
+        if not isinstance(quantization.get(key) or {}, dict) or quantization.get("quantization", {}) is None:
+            raise CheckpointError(f"The quantization config's \"{key}\" is not an object. Restore the model's own.")
+    for key in IGNORE_LISTS:
+        if not isinstance(quantization.get(key) or [], list):
+            raise CheckpointError(f'The quantization config\'s "{key}" is not a list. Correct it.')
 
 
 def needs_side_file(inline: Json | None) -> bool:
@@ -131,7 +172,9 @@ def read_json(path: Path) -> Json:
 
 def read_header(path: Path) -> list[StoredTensor]:
     try:
-        with safe_open(path, "pt"):  # validates the header against the file's size
+        # It validates the header against the file's size. For "pt" it would map the file as writable memory, which
+        # fails for a file larger than the machine's.
+        with safe_open(path, "numpy"):
             pass
     except SafetensorError as error:
         _refuse_lfs_pointer(path)
@@ -142,6 +185,8 @@ def read_header(path: Path) -> list[StoredTensor]:
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():
+        if not name.isprintable():
+            raise CheckpointError(f"{path} has a tensor named {name[:200]!r}, with control characters. {_AGAIN}")
         if entry["dtype"] not in DTYPES:
             raise CheckpointError(f"{name} in {path} has the type {entry['dtype']}, which fp4_moe cannot read.")
         shape = entry["shape"]

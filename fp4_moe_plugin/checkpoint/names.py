@@ -19,9 +19,11 @@ _PROJECTIONS = {
     "output_linear": "down",
 }
 _NAME = re.compile(
-    rf"(?P<layer>(?:.*\.)?experts|.*\.block_sparse_moe(?=\.\w+put_linear))(?:\.(?P<expert>\d+))?"
-    rf"\.(?P<stored>{'|'.join(sorted(_PROJECTIONS, key=len, reverse=True))})(?:[._](?P<suffix>.+))?"
+    rf"(?P<layer>(?:.*\.)?experts|.*\.block_sparse_moe(?=\.\w+put_linear)|.*\.moe(?=\.\w+_proj))"
+    rf"(?:\.(?P<expert>\d+))?\.(?P<stored>{'|'.join(sorted(_PROJECTIONS, key=len, reverse=True))})"
+    r"(?:[._](?P<suffix>.+))?"
 )
+_NUMBER_LAST = re.compile(r"\.experts\.((?:gate|up|down)_proj)\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,13 @@ class Stacking:
     interleaved: bool = False  # gate and up rows alternate, instead of gate's coming first
 
 
+def usual_name(name: str) -> str:
+    """ModelOpt writes `experts.gate_proj.0.weight` for `experts.0.gate_proj.weight` in some families."""
+    return _NUMBER_LAST.sub(r".experts.\2.\1.", name) if "_proj." in name else name
+
+
 def parse(name: str) -> ExpertName | None:
-    if not (match := _NAME.fullmatch(name)):
+    if not (match := _NAME.fullmatch(usual_name(name))):
         return None
     layer = match["layer"].removesuffix(".experts") + ".experts" if "." in match["layer"] else match["layer"]
     expert = None if match["expert"] is None else int(match["expert"])

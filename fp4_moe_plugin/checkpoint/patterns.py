@@ -1,13 +1,13 @@
-"""Lists of module names, as ignore lists hold them."""
+"""Lists of module names, as ignore lists hold them, and whether a config's lists agree with the tensors."""
 
 import fnmatch
 import re
+from collections.abc import Iterable
 
-from fp4_moe_plugin.checkpoint.collector import LayerLayout
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialect import IGNORE_LISTS, Json
 from fp4_moe_plugin.errors import InputError
 
-_IGNORE_LISTS = ("ignore", "exclude_modules", "exclude", "modules_to_not_convert", "ignored_layers")
+_FROM_LAYER = re.compile(r"(?:^|\.)(layers\..*)")
 
 
 def matches(pattern: str, module: str) -> bool:
@@ -20,15 +20,64 @@ def matches(pattern: str, module: str) -> bool:
         raise InputError(f"{pattern!r} is not a valid regular expression: {error}.") from None
 
 
-def leaves_unquantized(quantization: Json, layout: LayerLayout) -> bool:
-    """Whether the config keeps FP4 from this layer: it ignores it, or lists its targets and lacks it."""
-    settings, module = quantization.get("quantization", quantization), layout.label("down", 0, "").rstrip(".")
-    if any(matches(pattern, module) for key in _IGNORE_LISTS for pattern in settings.get(key) or ()):
-        return True
-    if "quantized_layers" in settings:
-        entries = [entry for name, entry in settings["quantized_layers"].items() if name.startswith(layout.name)]
-        return not any("FP4" in str(entry.get("quant_algo")).upper() for entry in entries)
-    groups = [
-        g for g in (settings.get("config_groups") or {}).values() if (g.get("weights") or {}).get("num_bits") == 4
-    ]
-    return bool(groups) and not any(t == "Linear" or matches(t, module) for g in groups for t in g.get("targets", ()))
+def _from_layer(name: str) -> str:
+    """Producers and vLLM put different prefixes before `layers`."""
+    match = _FROM_LAYER.search(name)
+    return match[1] if match else name
+
+
+class _Names:
+    """A list may hold tens of thousands of plain names, so those are looked up and not compared one by one."""
+
+    def __init__(self, entries: Iterable[object]) -> None:
+        names = [entry for entry in entries if isinstance(entry, str)]
+        self._patterns = [name for name in names if name.startswith("re:") or re.search(r"[*?\[]", name)]
+        self._exact = set(names)
+        self._tails = {_from_layer(name) for name in names}
+
+    def surely_has(self, module: str) -> bool:
+        """By the rule that all of vLLM's methods share: the whole name, or a pattern for it."""
+        return module in self._exact or any(
+            matches(pattern, module) if pattern.startswith("re:") else fnmatch.fnmatchcase(module, pattern)
+            for pattern in self._patterns
+        )
+
+    def may_have(self, module: str) -> bool:
+        """By the rule of any of vLLM's methods: also a parent's name, or a part of the name."""
+        parts = module.split(".")
+        runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
+        return any(run in self._tails for run in runs) or any(
+            matches(pattern if pattern.startswith("re:") else _from_layer(pattern), module)
+            for pattern in self._patterns
+        )
+
+
+class Coverage:
+    """Which modules a quantization config says are quantized. Where vLLM's methods differ, it says neither."""
+
+    def __init__(self, quantization: Json) -> None:
+        settings = quantization.get("quantization", quantization)
+        method = str(settings.get("quant_method")).lower().replace("_", "-")
+        self._ignored = _Names(entry for key in IGNORE_LISTS for entry in settings.get(key) or ())
+        self._targets: _Names | None = None  # None stands for every matrix
+        self._reaches_linear = method not in ("mxfp4", "gpt-oss-mxfp4", "auto-round")
+        if "quantized_layers" in settings:
+            self._targets = _Names(settings["quantized_layers"])
+        elif method == "auto-round":
+            extra = settings.get("extra_config") or {}
+            wide = [name for name, entry in extra.items() if entry.get("bits", 4) >= 16]
+            self._ignored = _Names(f"re:{name}" if re.search(r"\\|\.\*", name) else name for name in wide)
+        elif method == "compressed-tensors":
+            groups = (settings.get("config_groups") or {}).values()
+            targets = [target for group in groups for target in group.get("targets", ())]
+            self._targets = None if "Linear" in targets else _Names(targets)
+
+    def says_unquantized(self, module: str) -> bool:
+        return self._ignored.surely_has(module)
+
+    def says_quantized(self, module: str, aliases: Iterable[str] = (), is_expert: bool = False) -> bool:
+        """`aliases` are other names under which the lists may hold the module."""
+        names = [module, *aliases]
+        if any(self._ignored.may_have(name) for name in names) or not (is_expert or self._reaches_linear):
+            return False
+        return self._targets is None or any(self._targets.surely_has(name) for name in names)

@@ -9,6 +9,12 @@ from fp4_moe_kernels.formats.codes import E4M3_NAN, E8M0_NAN, FP32_LEAST_NORMAL
 from fp4_moe_kernels.formats.spec import FORMATS
 
 WIDE_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FP8_TYPES = (*FP8, torch.float8_e8m0fnu)
+LARGEST_CODE = 6.0  # of FP4
+# Trained weights stay below a few hundred. An inverted NVFP4 global scale turns a largest weight w into 7e6 / w.
+LARGEST_WEIGHT = 65504.0
+LEAST_WEIGHT = 1e-8  # of a whole layer; single experts do die
 
 
 def is_packed(dtype: torch.dtype) -> bool:
@@ -49,6 +55,19 @@ def check_scalar(scalar: Tensor) -> str | None:
         return f"is {describe(scalar)}, but should be one float32"
     if not FP32_LEAST_NORMAL <= scalar.item() < math.inf:
         return f"is {scalar.item()}, but should be positive and finite"
+    return None
+
+
+def largest_scale(scales: Tensor, format: str) -> float:
+    """Of sound block scales. Bytes order as their values do, and a zero byte stands for a zero block."""
+    byte = scales.view(torch.uint8).max()
+    return byte.view(torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu).item() if byte else 0.0
+
+
+def check_reach(largest: float) -> str | None:
+    """Of the largest weight that a matrix's scales allow."""
+    if largest > LARGEST_WEIGHT:
+        return f"gives weights of up to {largest:.3g}, which no model has: it is inverted or damaged"
     return None
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from fp4_moe_kernels import Activation, Quantized
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
-from fp4_moe_plugin.checkpoint.config import activation_of
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block
 from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.convert.gptq import gptq
 from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
 from fp4_moe_plugin.convert.rounding import global_scale_for, largest_size
@@ -57,7 +57,7 @@ def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: 
         return y
 
     for slot, layer in slots:
-        activation = activation_of(source.config, layer.layout.gated)
+        activation = activation_of(layer)
         slot.experts = functools.partial(run, DenseExperts(layer, fp8_block(source)), activation)
     decoder = model.get_decoder()
     decoder = decoder.get_decoder() if decoder is not model else decoder

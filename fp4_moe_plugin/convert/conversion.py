@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fp4_moe_kernels.target import default_device
+from fp4_moe_plugin.audit import source_layers
 from fp4_moe_plugin.checkpoint.config import is_gpt_oss
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialect import Json
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers, layers_without_experts
+from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
 from fp4_moe_plugin.convert import output, passthrough
 from fp4_moe_plugin.convert.destination import Destination, open_destination
 from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
@@ -39,7 +40,7 @@ class Summary:
 
 class Conversion:
     def __init__(self, source: Checkpoint, settings: Settings) -> None:
-        """Checks all that can be checked without reading the weights."""
+        """Checks all that can be checked without reading the experts."""
         self.source, self.block = source, fp8_block(source)
         if is_gpt_oss(source.config) and settings.format == "mxfp4":  # the only form that stock vLLM loads
             if settings.ignore:
@@ -47,9 +48,7 @@ class Conversion:
             settings = replace(settings, dialect="gpt-oss")
         self.settings, self.format = settings, WEIGHT_FORMATS[settings.format]
         self.device = default_device()
-        layers = find_layers(source)
-        if lost := layers_without_experts(source, layers):
-            raise CheckpointError(f"Layer {lost[0]} of the source has no expert tensors. Download the model again.")
+        layers = source_layers(source)
         everything_else = list(other_tensors(source, {layer.layout.name for layer in layers}))
         self.layers = {layer.layout.name: layer for layer in choose_layers(layers, settings.ignore, everything_else)}
         for layer in self.layers.values():
@@ -74,7 +73,7 @@ class Conversion:
         layout, block = layer.layout, self.format.block
         if layer.is_packed:
             raise CheckpointError(
-                f"{layout.name} is already quantized to integers or four bits. "
+                f"{layout.name} is already quantized to FP4. "
                 "Serve an FP4 model as it is, or convert from the 16-bit or FP8 original."
             )
         if layout.hidden % block or layout.intermediate % block:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp4_moe_plugin.checkpoint import validate
+from fp4_moe_plugin.checkpoint import encodings, validate
 from fp4_moe_plugin.checkpoint.dense import Block, decode_stored
 from fp4_moe_plugin.checkpoint.files import StoredTensor
 from fp4_moe_plugin.convert.destination import RECORD, Destination, ShardWriter
@@ -21,15 +21,15 @@ _NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx",
 
 
 def outline_of(name: str, parts: Parts) -> Tensor:
-    """FP8 matrices outside the experts become BF16, so that the result needs one quantization config."""
-    weight = parts.get("") or parts.get("weight")
-    if weight and "" in parts and weight.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
-        return weight.outline()
-    if not weight or "" in parts or validate.is_packed(weight.dtype) or len(weight.shape) != 2:
+    """Quantized matrices outside the experts become BF16, so that the result needs one quantization config."""
+    if "" in parts and parts[""].dtype not in validate.FP8:
+        return parts[""].outline()
+    shape = encodings.matrix_shape(parts)
+    if shape is None or len(shape) != 2 or encodings.holds_fp4(parts):
         raise CheckpointError(
             f"{name} is quantized in a form that cannot be carried over. Convert from the 16-bit original."
         )
-    return torch.empty(weight.shape, dtype=torch.bfloat16, device="meta")
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:

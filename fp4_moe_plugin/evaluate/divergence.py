@@ -16,10 +16,11 @@ from torch import Tensor
 
 from fp4_moe_kernels.target import default_device
 from fp4_moe_patches.transformers_experts import ExpertsSlot
-from fp4_moe_plugin.checkpoint.config import activation_of, declaration_of, text_config
+from fp4_moe_plugin.checkpoint.config import declaration_of, text_config
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.dense_moe import dense_moe
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.hf_model import Tokens, load_whole, load_without_experts
@@ -66,7 +67,7 @@ class Model:
                 slot.experts = experts.forward
                 chosen.add(experts.activations)
             else:
-                activation = activation_of(checkpoint.config, layer.layout.gated)
+                activation = activation_of(layer)
                 slot.experts = functools.partial(dense_moe, DenseExperts(layer, fp8_block(checkpoint)).read, activation)
         return "+".join(sorted(chosen))
 

@@ -21,7 +21,10 @@ from fp4_moe_plugin.checkpoint.dialect import Json, Role
 from fp4_moe_plugin.errors import CheckpointError, InputError
 
 # The configs that may claim an FP4 checkpoint under another name, in the order that vLLM asks them.
-_OVERRIDES = ("modelopt_fp4", "modelopt_mxfp8", "mxfp8", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
+_OVERRIDES = (
+    *("inc", "modelopt_fp4", "modelopt_mxfp8", "mxfp8", "modelopt_mixed"),
+    *("mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8"),
+)
 # Tensors that the plugin cannot honour get a parameter too, or some model loaders would skip them silently.
 _SUFFIXES = (*SUFFIXES, "pre_quant_scale", "weight_zero_point")
 

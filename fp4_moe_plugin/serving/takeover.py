@@ -12,7 +12,7 @@ from fp4_moe_patches import vllm_stacked_experts
 from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of
 from fp4_moe_plugin.checkpoint.files import needs_side_file
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.serving import internals
+from fp4_moe_plugin.serving import internals, startup
 from fp4_moe_plugin.serving.method import Fp4MoeMethod, deliver_stacked
 
 logger = init_logger("vllm.fp4_moe")
@@ -50,6 +50,7 @@ class _Hooks:
 
         if not isinstance(layer, RoutedExperts):
             return native()
+        startup.watch_the_load()
         if self.declaration.dialect is None or internals.is_fp4_method(native):
             return Fp4MoeMethod(layer.moe_config, self.declaration, self.all2all_backend)
         logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)

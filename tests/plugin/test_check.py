@@ -1,6 +1,7 @@
 """`fp4-moe check`, on sound, faulty and broken checkpoints."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.files import INDEX, StoredTensor
 from fp4_moe_plugin.errors import CheckpointError
 from support.checkpoints import DIALECTS, edited, load, quantization_config
+from support.families import add_tokenizer
 
 LAYER = "model.layers.1.mlp.experts"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -25,11 +27,25 @@ def test_a_sound_checkpoint_is_described(cli, tiny, dialect):
     assert all(kind in out for kind in ("Blackwell", "Hopper", "other GPUs", "CPU"))
 
 
+@pytest.mark.parametrize("quantized", [True, False])
+def test_the_memory_is_that_of_the_weights(cli, tiny, quantized):
+    model = tiny("modelopt", intermediate=128)  # a size that needs no padding
+    folder = model.folder if quantized else model.twin
+    tensors = load(model.folder)[1]
+    experts = sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name)
+    rest = sum(tensor.nbytes for tensor in tensors.values()) - experts
+    line = next(line for line in cli("check", folder)[0].splitlines() if line.startswith("Memory"))
+    total, of_experts, of_rest = (1000 * float(number) for number in re.findall(r"([\d.]+) kB", line))
+    assert experts <= of_experts < 1.1 * experts  # a scale for each row adds 6% at this width
+    assert of_rest == pytest.approx(rest, abs=100) and total == pytest.approx(of_experts + of_rest, abs=200)
+
+
 def test_packed_weights_are_not_read(cli, tiny, monkeypatch):
-    read, names = StoredTensor.read, []
-    monkeypatch.setattr(StoredTensor, "read", lambda self: names.append(self.name) or read(self))
+    read, names = StoredTensor.read_bytes, []
+    monkeypatch.setattr(StoredTensor, "read_bytes", lambda self, *span: names.append(self.name) or read(self, *span))
     cli("check", tiny("modelopt").folder)
-    assert names and all("scale" in name for name in names)
+    assert any(".experts." in name for name in names)
+    assert all("scale" in name for name in names if ".experts." in name)
 
 
 def test_every_faulty_tensor_is_named_and_the_loader_agrees(cli, tiny, tmp_path):
@@ -57,7 +73,7 @@ def test_every_faulty_tensor_is_named_and_the_loader_agrees(cli, tiny, tmp_path)
 def test_suspicious_tensors_are_named_without_failing(cli, tiny, tmp_path):
     doubts = {
         f"{LAYER}.2.up_proj.weight_scale": torch.zeros(96, 8).to(torch.float8_e4m3fn),
-        f"{LAYER}.3.up_proj.weight_scale_2": torch.tensor(5000.0),
+        f"{LAYER}.3.up_proj.weight_scale_2": torch.tensor(1e-9),
         f"{LAYER}.4.up_proj.input_scale": None,
     }
     out, error = cli("check", edited(tiny("modelopt").folder, tmp_path, doubts))
@@ -88,7 +104,10 @@ def test_an_unquantized_layer_must_be_declared_unless_it_is_a_draft(cli, tiny, t
     tensors = {name: None for name in load(model.folder)[1] if name.startswith(layer)}
     tensors |= {name.replace(LAYER, layer): t for name, t in load(model.twin)[1].items() if name.startswith(LAYER)}
     folder = edited(
-        model.folder, tmp_path, tensors, quantization_config=quantization_config("modelopt") | {"ignore": ignore}
+        model.folder,
+        tmp_path,
+        tensors,
+        quantization_config=quantization_config("modelopt") | {"ignore": [*ignore, "*self_attn*"]},
     )
     out, error = cli("check", folder)
     assert bool(error) == fails
@@ -117,6 +136,14 @@ def index_of(file):
         (INDEX, index_of("../model.safetensors"), "outside the model's folder"),
         (INDEX, index_of("/model.safetensors"), "outside the model's folder"),
         (INDEX, '{"weight_map": []}', "weight_map"),
+        (INDEX, index_of("tokenizer.json"), "two sets of weights"),
+        ("model-00002-of-00002.safetensors", lambda old: old, "model-00001-of-00002.safetensors is missing"),
+        ("config.json", '{"num_hidden_layers": "2"}', '"num_hidden_layers": "2", not a whole number'),
+        ("config.json", '{"text_config": {"num_experts": 8.5}}', '"num_experts": 8.5, not a whole number'),
+        ("config.json", '{"num_hidden_layers": 1000000000000}', "above the limit"),
+        ("config.json", '{"quantization_config": "fp4"}', '"quantization_config": "fp4", not an object'),
+        ("config.json", '{"num_experts": 8, "quantization_config": {"ignore": "lm_head"}}', '"ignore" is not a list'),
+        ("model.safetensors", lambda old: old.replace(b"lm_head.weight", rb"\u001b[2Jweigh", 1), r"'\x1b[2Jweigh'"),
         ("config.json", '{"model_type": ', "config.json is not valid JSON"),
         ("config.json", "[]", "JSON object"),
         ("config.json", POINTER, "Git LFS pointer"),
@@ -125,6 +152,7 @@ def index_of(file):
 )
 def test_a_broken_file_gets_one_message_from_every_command(cli, tiny, tmp_path, text, file, content, message):
     folder = shutil.copytree(tiny("modelopt").twin, tmp_path / "model")
+    add_tokenizer(folder)
     if content is None:
         (folder / file).unlink()
     else:

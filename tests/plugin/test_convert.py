@@ -127,13 +127,13 @@ def test_bad_settings_are_refused_before_anything_is_written(cli, source, tmp_pa
     [
         (f"{LAYER}.5.down_proj.weight", torch.full((128, 64), torch.nan), "holds NaN"),
         (f"{LAYER}.5.up_proj.weight", None, "is missing"),
-        (f"{LAYER}.5.up_proj.weight", torch.ones(64, 96), "is float32 [64, 96]"),
+        (f"{LAYER}.5.up_proj.weight", torch.ones(64, 96), "holds a matrix of [64, 96]"),
         ("model.norm.weight", torch.full((128,), -torch.inf), "holds NaN or infinity"),
     ],
 )
 def test_a_bad_weight_is_named_and_leaves_no_model(cli, source, tmp_path, name, tensor, fault):
     assert f"{name} {fault}" in cli("convert", edited(source, tmp_path / "in", {name: tensor}), tmp_path / "out")[1]
-    assert not {"config.json", INDEX} & contents(tmp_path / "out").keys()
+    assert not any((tmp_path / "out" / name).exists() for name in ("config.json", INDEX))
 
 
 def test_destinations_that_hold_something_else_are_left_alone(cli, source, tiny, tmp_path):

@@ -79,7 +79,7 @@ def test_bad_input_is_explained(cli, source, tiny, text, tmp_path):
         ((source, "--text", text, "--plot", tmp_path / "absent" / "kl.png"), "Cannot write a picture"),
         ((source, "--text", text, "--reference", tiny("gpt-oss").twin), "model_type"),
         ((tiny("modelopt").folder, "--text", text), "has no tokenizer"),
-        ((holed, "--text", text), "no model.norm.weight"),
+        ((holed, "--text", text), "model.norm.weight is missing"),
         (
             (edited(source, shutil.copytree(source, tmp_path / "lost"), lost), "--text", text),
             "3.gate_proj.weight is missing",

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +12,9 @@ from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout, Share
-from fp4_moe_plugin.checkpoint.config import activation_of, declaration_of
+from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.dialect import Scheme
+from fp4_moe_plugin.checkpoint.families import known_activation
 from fp4_moe_plugin.checkpoint.names import Stacking, parse
 from fp4_moe_plugin.errors import CheckpointError
 from fp4_moe_plugin.options import choose_activations
@@ -145,6 +145,10 @@ LAYERS = {
          ("modelopt", "nvfp4", "bf16")),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, ("modelopt", "nvfp4", "nvfp4")),
+        ({"model_type": "deepseek_v4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
+        ({}, {"quant_method": "fp8", "expert_dtype": "fp4"}, ("deepseek", "mxfp4", "fp8")),
+        ({}, {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}, ("deepseek", "mxfp4", "fp8")),
+        ({}, {"quant_method": "auto-round", "data_type": "mx_fp", "bits": 4}, ("auto-round", "mxfp4", "bf16")),
         ({}, {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, ("modelopt", "nvfp4", "nvfp4")),
         ({"fp4_moe": {"activations": "fp8"}}, {"quant_method": "MXFP4"}, ("gpt-oss", "mxfp4", "fp8")),
         (
@@ -173,16 +177,42 @@ def test_rotations_at_run_time_are_refused():
         declaration_of(MOE, quantization_config("compressed-tensors-nvfp4") | {"transform_config": rotation})
 
 
-def test_the_activation_comes_from_the_config():
+def test_activations_of_families_that_only_vllm_has_code_for():
     situ = {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
-    assert activation_of({"model_type": "gpt_oss", "hidden_act": "silu"}, True) == SWIGLU_OAI
-    assert activation_of({"text_config": {"hidden_act": "swigluoai", "swiglu_limit": 9.0}}, True) == replace(
-        SWIGLU_OAI, limit=9.0
-    )
-    assert activation_of({"hidden_act": "silu", "swiglu_limit": 10.0}, True) == Activation(limit=10.0)
-    assert activation_of(situ, True) == Activation("situ", gate_cap=4.0, up_cap=25.0)
-    with pytest.raises(CheckpointError, match="mish"):
-        activation_of({"hidden_act": "mish"}, True)
+    kimi = {"model_type": "kimi_k3", "text_config": situ | {"model_type": "kimi_linear"}}
+    assert known_activation(kimi, 0) == Activation("situ", gate_cap=4.0, up_cap=25.0)
+    assert known_activation({"model_type": "deepseek_v41", "swiglu_limit": 10.0}, 0) == Activation(limit=10.0)
+    step = {"model_type": "step3p5", "swiglu_limits": [0, 7]}
+    assert [known_activation(step, layer) for layer in range(3)] == [SWIGLU, Activation("silu_step", limit=7.0), SWIGLU]
+
+
+def test_an_unknown_familys_activation_is_not_guessed(tiny, tmp_path):
+    model = tiny("modelopt")
+    folder = edited(model.folder, tmp_path, model_type="novel_moe", architectures=["NovelForCausalLM"])
+    with pytest.raises(CheckpointError, match=r"activation of .* cannot be told"):
+        load_experts(folder)
+    batch = make_batch(model.weights[0], 2)
+    assert torch.equal(load_experts(folder, activation=SWIGLU)(*batch), load_experts(model.folder)(*batch))
+
+
+def test_a_setting_that_the_familys_code_ignores_is_ignored(tiny, tmp_path):
+    model = tiny("modelopt")
+    batch = make_batch(model.weights[0], 2)
+    folder = edited(model.folder, tmp_path, swiglu_limit=0.1, hidden_activation="gelu")
+    assert torch.equal(load_experts(folder)(*batch), load_experts(model.folder)(*batch))
+
+
+@pytest.mark.parametrize(
+    ("model", "quantization"),
+    [
+        ({"expert_dtype": "fp8", "model_type": "deepseek_v4"}, {}),
+        ({"model_type": "deepseek_v41"}, {"expert_dtype": "fp8"}),
+        ({"model_type": "deepseek_v3"}, {}),
+    ],
+)
+def test_fp8_experts_are_not_taken_for_fp4(model, quantization):
+    with pytest.raises(CheckpointError, match="declares no NVFP4 or MXFP4"):
+        declaration_of(MOE | model, {"quant_method": "fp8"} | quantization)
 
 
 @pytest.mark.parametrize(

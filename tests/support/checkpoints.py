@@ -32,8 +32,11 @@ DIALECTS = {
     "quark-nvfp4": "nvfp4",
     "quark-mxfp4": "mxfp4",
     "deepseek": "mxfp4",
+    "auto-round": "mxfp4",
 }
 NOT_EXPERTS = ["lm_head", "*self_attn*", "*shared_expert*", "*mlp.gate"]
+ATTENTION = [f"model.layers.{index}.self_attn.{letter}_proj" for index in range(LAYERS) for letter in "qkvo"]
+ROUTERS = [f"model.layers.{index}.mlp.gate" for index in range(LAYERS)]
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,18 @@ def quantization_config(dialect):
         return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     if dialect == "deepseek":
         return {"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": "mxfp4",
-                "weight_block_size": [128, 128], "ignored_layers": []}  # fmt: skip
+                "weight_block_size": [128, 128], "ignored_layers": ATTENTION}  # fmt: skip
+    if dialect == "auto-round":
+        return {
+            "quant_method": "auto-round",
+            "packing_format": "auto_round:llm_compressor",
+            "data_type": "mx_fp",
+            "bits": 4,
+            "act_bits": 4,
+            "group_size": 32,
+            "sym": True,
+            "extra_config": {name: {"bits": 16, "data_type": "float"} for name in ATTENTION + ROUTERS},
+        }
     is_nvfp4 = DIALECTS[dialect] == "nvfp4"
     if dialect.startswith("quark"):
 
@@ -122,7 +136,7 @@ def expert_tensors(dialect, layer, weights):
             entry = {"weight": codes, "weight_scale": scales}
             if dialect == "deepseek":
                 entry = {"weight": codes.view(torch.int8), "scale": scales.view(torch.float8_e8m0fnu)}
-            elif dialect.startswith("compressed"):
+            elif dialect.startswith("compressed") or dialect == "auto-round":
                 entry = {"weight_packed": codes, "weight_scale": scales}
                 if weights.format == "nvfp4":
                     entry |= {"weight_global_scale": 1 / outer[None], "input_global_scale": input_scale[None]}

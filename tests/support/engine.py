@@ -157,3 +157,34 @@ def run_draft_layers(folder, batch):
     with set_current_vllm_config(config), torch.no_grad():
         model = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
         return [layer.forward_modular(*batch) for layer in expert_layers(model)]
+
+
+def load_error_by_name(folder):
+    """As `load_error`, for a model that vLLM knows by a name and that its downloader puts in `folder`."""
+    from unittest import mock
+
+    config = configure(folder)
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import default_loader, get_model
+
+    config.model_config.model = "owner/name"
+    with (
+        mock.patch.object(default_loader, "download_weights_from_hf", return_value=str(folder)),
+        mock.patch.object(default_loader, "list_filtered_repo_files", return_value=[]),
+        set_current_vllm_config(config),
+    ):
+        try:
+            get_model(vllm_config=config)
+        except ValueError as error:
+            return str(error)
+
+
+def pack_as_vllm(method, codes, zeros):
+    """The words of 4-bit codes [inputs, outputs] and of zero points [groups, outputs], as nested lists."""
+    from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, gptq_pack, pack_cols
+
+    codes = torch.tensor(codes)
+    zeros = torch.tensor(zeros)
+    if method == "awq":
+        return awq_pack(codes, 4, *codes.shape).tolist(), awq_pack(zeros, 4, *zeros.shape).tolist()
+    return gptq_pack(codes, 4, *codes.shape).tolist(), pack_cols(zeros - 1, 4, *zeros.shape).tolist()

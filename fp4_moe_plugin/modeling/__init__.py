@@ -1,0 +1,1 @@
+"""The model inside Transformers. No code of a checkpoint's own is ever run."""
