@@ -1,18 +1,19 @@
 """The `fp4-moe` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperArgument, TyperOption
 
-from fp4_moe_plugin.errors import InputError
+from fp4_moe_plugin.errors import InputError, printable
 
 app = typer.Typer(
     help="Serve, convert and measure mixture-of-experts models with 4-bit experts.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -25,10 +26,13 @@ _LISTS = {
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 Plot = Annotated[Path | None, Option(help="Also draw the results in this .png, .svg or .pdf file.")]
+TextFields = Annotated[
+    list[str] | None, Option(help="A field of the text's records to use; repeat it for more. Default: all with text.")
+]
 Model = Annotated[str, Argument(help="A folder or a Hugging Face name.")]
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, no_args_is_help=True)
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def serve(context: typer.Context) -> None:
     """Serve a model: fp4-moe serve MODEL [any flags of vllm serve].
 
@@ -36,6 +40,8 @@ def serve(context: typer.Context) -> None:
     """
     from fp4_moe_plugin.serving.command import serve
 
+    if not context.args:
+        raise InputError("Give a model: fp4-moe serve MODEL [any flags of vllm serve].")
     serve(context.args)
 
 
@@ -45,8 +51,12 @@ def convert(
     dest: Annotated[Path, Argument(help="A new folder, or that of an unfinished run of this command.")],
     format: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: nvfp4; for gpt-oss, mxfp4.")] = None,
     method: Annotated[Literal["rtn", "search", "gptq"] | None, Option(help="Default: search; with text, gptq.")] = None,
-    calibration: Annotated[Path | None, Option(help="Text, plain or as JSON Lines.")] = None,
+    calibration: Annotated[Path | None, Option(help="Text: plain, JSON Lines, JSON, CSV or Parquet.")] = None,
     calibration_tokens: Annotated[int, Option(min=32, max=2**20, help="How much of it to use.")] = 32768,
+    text_field: TextFields = None,
+    activations: Annotated[
+        str, Option(help="The format to declare, such as nvfp4 or fp8. auto: bf16; for NVFP4 with text, nvfp4.")
+    ] = "auto",
     dialect: Annotated[Literal["compressed-tensors", "modelopt"], Option()] = "compressed-tensors",
     ignore: Annotated[list[str] | None, Option(help="Expert layers to keep: names, globs or re:PATTERN.")] = None,
 ) -> None:
@@ -54,6 +64,7 @@ def convert(
     from fp4_moe_plugin.checkpoint.config import is_gpt_oss
     from fp4_moe_plugin.checkpoint.files import Checkpoint
     from fp4_moe_plugin.convert.conversion import Conversion
+    from fp4_moe_plugin.convert.inventory import fetch_side_weights
     from fp4_moe_plugin.convert.report import summary_lines
     from fp4_moe_plugin.convert.settings import Settings
     from fp4_moe_plugin.display import progress_bar
@@ -61,25 +72,37 @@ def convert(
     checkpoint = Checkpoint(source)
     format = format or ("mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4")
     method = method or ("gptq" if calibration else "search")
-    settings = Settings(format, method, dialect, tuple(ignore or ()), calibration, calibration_tokens)
+    settings = Settings(
+        format=format,
+        method=method,
+        dialect=dialect,
+        ignore=tuple(ignore or ()),
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        text_fields=tuple(text_field or ()),
+        asked_activations=activations,
+    )
+    if not Path(source).expanduser().is_dir():
+        fetch_side_weights(source, checkpoint.folder)
     conversion = Conversion(checkpoint, settings)
     try:
         with progress_bar("Converting", conversion.total_bytes) as advance:
             summary = conversion.run(dest, advance)
     except OSError as error:
         raise InputError(f"The conversion stopped: {error}. Once that is mended, the same command resumes.") from None
-    print(*summary_lines(summary, conversion.settings), sep="\n")
+    print(*map(printable, summary_lines(summary, conversion.settings)), sep="\n")
 
 
 @app.command("eval")
 def evaluate(
     model: Model,
-    text: Annotated[Path | None, Option(help="Text to predict, plain or as JSON Lines.")] = None,
+    text: Annotated[Path | None, Option(help="Text to predict: plain, JSON Lines, JSON, CSV or Parquet.")] = None,
+    text_field: TextFields = None,
     reference: Annotated[str | None, Option(help="Default: the same weights under bf16 activations.")] = None,
     tokens: Annotated[int | None, Option(min=2, help="How many to predict. Default: up to 4096.")] = None,
     activations: Annotated[list[str] | None, Option(help="Formats to compare. Default: auto.")] = None,
     server: Annotated[str | None, Option(help="The URL of a running server, for --tasks.")] = None,
-    tasks: Annotated[list[str] | None, Option(help="lm-eval names, YAML task files or JSON Lines files.")] = None,
+    tasks: Annotated[list[str] | None, Option(help="lm-eval names, YAML task files or files of questions.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Samples of each task.")] = None,
     json: Json = False,
     plot: Plot = None,
@@ -88,12 +111,22 @@ def evaluate(
     from fp4_moe_plugin.evaluate.command import evaluate_tasks, evaluate_text
 
     if text and not (server or tasks or limit):
-        evaluate_text(model, reference, text, tokens, activations or (), json, plot)
-    elif server and tasks and not (text or reference or tokens or activations):
-        evaluate_tasks(model, server, [name for entry in tasks for name in entry.split(",")], limit, json, plot)
+        evaluate_text(
+            model,
+            reference=reference,
+            path=text,
+            fields=text_field or (),
+            tokens=tokens,
+            activations=activations or (),
+            as_json=json,
+            plot=plot,
+        )
+    elif server and tasks and not (text or text_field or reference or tokens or activations):
+        names = [name for entry in tasks for name in ([entry] if Path(entry).is_file() else entry.split(","))]
+        evaluate_tasks(model, server, names, limit, json, plot)
     else:
         raise InputError(
-            "Give either --text FILE (with --reference, --tokens, --activations), "
+            "Give either --text FILE (with --reference, --text-field, --tokens, --activations), "
             "or --server URL and --tasks (with --limit)."
         )
 
@@ -104,7 +137,7 @@ def check(model: Model) -> None:
     from fp4_moe_plugin.check import check_model
 
     report = check_model(model)
-    print(*report.lines, *(f"Suspicious: {doubt}" for doubt in report.doubts), sep="\n")
+    print(printable("\n".join([*report.lines, *(f"Suspicious: {doubt}" for doubt in report.doubts)])))
     if report.problems:
         raise InputError("\n  ".join(["this model cannot be served as it is:", *report.problems]))
     print("No fault found in what could be checked." if report.unchecked else "No fault found.")
@@ -141,21 +174,42 @@ def bench(
 
 
 def _spread_lists(arguments: list[str]) -> list[str]:
-    """`--tokens 1 4` becomes `--tokens 1 --tokens 4`, the only form of a list that Typer takes."""
-    lists = _LISTS.get(arguments[0] if arguments else "", [])
-    spread: list[str] = []
+    """`--tokens 1 4` becomes `--tokens 1 --tokens 4`, the only form of a list that Typer takes.
+
+    A list leaves its last words to the command's own arguments if they need them, as in `--ignore X SOURCE DEST`.
+    """
+    lists = _LISTS.get(arguments[0])
+    if not lists:
+        return arguments
+    parameters = typer.main.get_group(app).commands[arguments[0]].params
+    takes_value = {name for p in parameters if isinstance(p, TyperOption) and not p.is_flag for name in p.opts}
+    lacking = sum(isinstance(parameter, TyperArgument) for parameter in parameters)
+    further_values: list[tuple[int, str]] = []  # each one's place, and its list's flag
     flag = None
-    for argument in arguments:
-        if argument.startswith("--"):
-            flag = argument if argument in lists else None
-        elif flag and spread[-1] != flag:
-            spread.append(flag)
-        spread.append(argument)
+    for place, word in enumerate(arguments[1:], 1):
+        if arguments[place - 1] in takes_value:
+            continue
+        if word.startswith("--"):
+            flag = word if word in lists else None
+        elif flag:
+            further_values.append((place, flag))
+        else:
+            lacking -= 1
+    spread = list(arguments)
+    for place, flag in further_values[::-1][max(lacking, 0) :]:
+        spread.insert(place, flag)
     return spread
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the locale's encoding
     try:
-        app(_spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name="fp4-moe")
+        sys.exit(app(_spread_lists(arguments), prog_name="fp4-moe", standalone_mode=False))
+    except typer.TyperException as error:
+        message = " ".join(error.format_message().split())
+        print(printable(f"fp4-moe: {message} (see --help)"), file=sys.stderr)
+        sys.exit(error.exit_code)
     except (InputError, OSError) as error:
-        sys.exit(f"fp4-moe: {error}")
+        sys.exit(printable(f"fp4-moe: {error}"))

@@ -18,9 +18,13 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
+    """In a log, where it cannot move, the bar is shown only once the work is done."""
+    console = Console(stderr=True)
+    with Progress(console=console, redirect_stdout=False) as progress:
         task = progress.add_task(title, total=total)
+        console.quiet = not console.is_terminal
         yield lambda amount: progress.advance(task, amount)
+        console.quiet = False
         progress.update(task, completed=total)
 
 

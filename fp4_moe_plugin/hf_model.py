@@ -3,24 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
 from fp4_moe_patches.transformers_experts import ExpertsSlot, slots_for_experts
 from fp4_moe_plugin.audit import Audit
-from fp4_moe_plugin.checkpoint.config import dtype_of, text_config
+from fp4_moe_plugin.checkpoint.config import dtype_of
 from fp4_moe_plugin.checkpoint.dense import decode_stored, fp8_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialect import layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
-from fp4_moe_plugin.errors import CheckpointError, InputError
+from fp4_moe_plugin.errors import CheckpointError
 from fp4_moe_plugin.modeling.skeleton import UnknownModel, class_and_config
-
-WINDOW = 512
-FEWEST_TOKENS = 32
-_CHARACTERS_PER_TOKEN = 16  # more than any real text takes on average
 
 
 def load_whole(checkpoint: Checkpoint) -> Any:
@@ -68,46 +63,3 @@ def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any
             "It knows this model under other tensor names: convert without --calibration, and evaluate with --server."
         )
     return model.eval().requires_grad_(False)
-
-
-class Tokens:
-    """Text as the model's tokens. Names of special tokens in it stay text."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        if not any(checkpoint.folder.glob("*token*")):
-            raise CheckpointError(f"{checkpoint.folder} has no tokenizer. Copy the model's tokenizer files there.")
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise CheckpointError(f"The tokenizer in {checkpoint.folder} cannot be loaded: {reason}") from None
-        begin = self._tokenizer.bos_token_id
-        self.prefix = [begin] if begin is not None and self._tokenizer("a").input_ids[0] == begin else []
-        self.window = min(WINDOW, text_config(checkpoint.config).get("max_position_embeddings") or WINDOW) - len(
-            self.prefix
-        )
-
-    def first(self, text: str, path: Path, most: int, least: int) -> Tensor:
-        ids = self._encode(text[: most * _CHARACTERS_PER_TOKEN])
-        ids = ids if len(ids) > most or len(text) <= most * _CHARACTERS_PER_TOKEN else self._encode(text)
-        if len(ids) < least:
-            raise InputError(f"{path} is too short: it has {len(ids)} tokens, and {least} are needed. Give more text.")
-        return torch.tensor(ids[:most])
-
-    def spread(self, text: str, path: Path, most: int) -> Tensor:
-        """[windows, tokens], drawn evenly from the whole text and ready for the model."""
-        window = min(self.window, most)
-        count, piece = most // window, window * _CHARACTERS_PER_TOKEN
-        if len(text) > count * piece:
-            text = "\n".join(text[start : start + piece] for start in range(0, len(text), len(text) // count))
-        ids = self.first(text, path, 4 * len(text) + 1, FEWEST_TOKENS)
-        window = min(window, len(ids))
-        windows = ids[: len(ids) // window * window].view(-1, window)
-        return self.with_prefix(windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).long()])
-
-    def with_prefix(self, windows: Tensor) -> Tensor:
-        """Each window begins as the tokenizer would begin a text."""
-        return torch.cat([windows.new_tensor(self.prefix).expand(len(windows), -1), windows], dim=1)
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids

@@ -72,7 +72,7 @@ def declaration_of(config: Json, quantization: Json | None) -> Declaration:
             "Use a mixture-of-experts model."
         )
     dialect: Dialect | None = None
-    schemes: Schemes = {None: Scheme("nvfp4", "nvfp4")}
+    schemes: Schemes = {None: Scheme("nvfp4", "bf16")}
     if quantization:
         dialect, schemes = _read_schemes(config, quantization)
     if own := config.get("fp4_moe"):

@@ -1,10 +1,11 @@
 """A conversion from start to end. It holds one expert, or one piece of another tensor, at a time."""
 
+import filecmp
 import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,30 +13,25 @@ from torch import Tensor
 
 from fp4_moe_kernels.target import default_device
 from fp4_moe_plugin.audit import source_layers
-from fp4_moe_plugin.checkpoint.config import is_gpt_oss
+from fp4_moe_plugin.checkpoint.config import declaration_of, is_gpt_oss, quantization_config
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialect import Json
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.convert import output, passthrough
-from fp4_moe_plugin.convert.destination import Destination, open_destination
+from fp4_moe_plugin.convert.card import SOURCE_CARD, model_card
+from fp4_moe_plugin.convert.declarations import carry_over
+from fp4_moe_plugin.convert.destination import RECORD, Destination, open_destination
+from fp4_moe_plugin.convert.exclusions import Modules
+from fp4_moe_plugin.convert.inventory import CARD, take_inventory
 from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
+from fp4_moe_plugin.convert.report import Earlier, Summary
 from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_expert
 from fp4_moe_plugin.convert.settings import Settings, choose_layers
+from fp4_moe_plugin.convert.side_files import side_files
 from fp4_moe_plugin.errors import CheckpointError, InputError
-from fp4_moe_plugin.text import read_text
 
 _ERROR_SAMPLE = 32  # the reported error is measured on every 32nd row
-
-
-@dataclass(frozen=True)
-class Summary:
-    bytes_before: int
-    bytes_after: int
-    bytes_converted: int
-    errors: dict[str, float]  # RMS error over RMS weight, by layer
-    kept: list[str]  # modules whose matrices are not quantized
-    widened: int  # FP8 matrices among them, now BF16
 
 
 class Conversion:
@@ -54,20 +50,54 @@ class Conversion:
         for layer in self.layers.values():
             self._check(layer)
         self.experts = {name: DenseExperts(layer, self.block) for name, layer in self.layers.items()}
-        self.others = other_tensors(source, set(self.layers))
+        self.declarations = carry_over(source, settings.dialect)
+        self.inventory = take_inventory(source)
+        self.card = model_card(source.folder, self.inventory.card, settings)
+        self._plan_files(layers)
+        self.windows: Tensor | None = None
+        self.text_notes: list[str] = []
+        if settings.calibration is not None:
+            self._read_calibration(settings.calibration)
+        self.total_bytes = sum(tensor.nbytes for tensor in source.tensors.values())
+
+    def _plan_files(self, layers: list[StoredLayer]) -> None:
+        self.side_files = side_files(self.source, self.inventory, self.layers)
+        set_aside = {name for side in self.side_files if side.is_read for name in side.tensors}
+        others = other_tensors(self.source, set(self.layers))
+        self.others = {name: parts for name, parts in others.items() if name not in set_aside}
+        self.copies = {str(name): self.source.folder / name for name in self.inventory.support}
+        if self.inventory.card is not None:
+            self.copies[SOURCE_CARD] = self.source.folder / self.inventory.card
+        unconverted = [*self.others.items(), *(item for side in self.side_files for item in side.tensors.items())]
+        passthrough.require_self_contained(name for name, _ in unconverted)
+        matrices = [name for name, parts in unconverted if passthrough.outline_of(name, parts).ndim >= 2]
+        self.kept = list(dict.fromkeys(name.removesuffix(".weight") for name in matrices))
+        self.widened = [parts for _, parts in unconverted if "" not in parts]
+        self.skipped = [layer.layout for layer in layers if layer.layout.name not in self.layers]
+        self.skipped += [layout for side in self.side_files for layout in side.layouts]
         outlines = passthrough.into_shards(self.others)
-        outlines += [output.layer_outline(settings, e.layout, e.bias_types) for e in self.experts.values()]
+        outlines += [output.layer_outline(self.settings, e.layout, e.bias_types) for e in self.experts.values()]
         self.shards = {
             f"model-{index:05}-of-{len(outlines):05}.safetensors": outline for index, outline in enumerate(outlines, 1)
         }
         self.shard_of_layer = dict(zip(self.layers, list(self.shards)[-len(self.layers) :], strict=True))
-        self.windows = None
-        if settings.calibration is not None:
-            text = read_text(settings.calibration)
-            from fp4_moe_plugin.hf_model import Tokens  # Transformers takes seconds to import
+        self.indexed = self.shards | {side.name: side.outline for side in self.side_files if side.is_read}
+        self.result_bytes = sum(tensor.nbytes for outline in self.indexed.values() for tensor in outline.values())
 
-            self.windows = Tokens(source).spread(text, settings.calibration, settings.calibration_tokens)
-        self.total_bytes = sum(tensor.nbytes for tensor in source.tensors.values())
+    def _read_calibration(self, path: Path) -> None:
+        from fp4_moe_plugin.modeling.text import read_text
+
+        text = read_text(path, self.settings.text_fields)
+        from fp4_moe_plugin.modeling.tokenizer import Tokenizer  # Transformers takes seconds to import
+
+        tokenizer = Tokenizer(self.source)
+        asked = self.settings.calibration_tokens
+        windows = tokenizer.spread(text, asked)
+        self.windows = tokenizer.with_prefix(windows)
+        self.text_notes = [f"{windows.numel():,} tokens were used, of {asked:,} asked for."]
+        if windows.numel() < asked / 2:
+            self.text_notes.append("That is little: give a longer text.")
+        self.text_notes += text.notes + tokenizer.notes
 
     def _check(self, layer: StoredLayer) -> None:
         layout, block = layer.layout, self.format.block
@@ -84,9 +114,17 @@ class Conversion:
 
     def run(self, folder: Path, advance: Callable[[int], None]) -> Summary:
         """`advance` is told how many more bytes of the source are done."""
-        with open_destination(folder, self.source.folder, self._identity()) as destination, torch.inference_mode():
+        weight_files = [*self.shards, *(side.name for side in self.side_files)]
+        opened = open_destination(folder, self.source.folder, self._identity(), weight_files)
+        with opened as destination, torch.inference_mode():
+            earlier = self._describe_earlier(destination) if destination.was_whole else None
             for shard in list(self.shards)[: -len(self.layers)]:
-                self._copy(destination, shard, advance)
+                self._copy(destination, shard, {name: self.others[name] for name in self.shards[shard]}, advance)
+            for side in self.side_files:
+                if side.is_widened:
+                    self._copy(destination, side.name, side.tensors, advance)
+                elif not destination.finished(side.name):
+                    destination.copy_weights(side.name, self.source.folder / side.name)
             pending = []
             for name, shard in self.shard_of_layer.items():
                 if destination.finished(shard):
@@ -98,7 +136,11 @@ class Conversion:
             else:
                 for name in pending:
                     self._write_layer(destination, name, self._round(name), advance)
-            return self._finish(destination)
+            if earlier:
+                destination.restore_config()
+            else:
+                self._finish(destination)
+            return self._summary(destination, earlier)
 
     def _convert_with_text(
         self, destination: Destination, pending: list[str], windows: Tensor, advance: Callable[[int], None]
@@ -127,13 +169,20 @@ class Conversion:
             matrices = {projection: matrix.to(self.device) for projection, matrix in matrices.items()}
             yield matrices, ConvertedExpert(round_expert(matrices, self.format, self.settings.method != "rtn"), biases)
 
-    def _copy(self, destination: Destination, shard: str, advance: Callable[[int], None]) -> None:
+    def _copy(
+        self,
+        destination: Destination,
+        shard: str,
+        tensors: dict[str, passthrough.Parts],
+        advance: Callable[[int], None],
+    ) -> None:
         if destination.finished(shard):
-            advance(sum(part.nbytes for name in self.shards[shard] for part in self.others[name].values()))
+            advance(sum(part.nbytes for parts in tensors.values() for part in parts.values()))
             return
-        with destination.shard(shard, self.shards[shard], {}) as writer:
-            for name in self.shards[shard]:
-                passthrough.copy_tensor(name, self.others[name], self.block, writer, advance)
+        outline = {name: passthrough.outline_of(name, parts) for name, parts in tensors.items()}
+        with destination.shard(shard, outline, {}) as writer:
+            for name, parts in tensors.items():
+                passthrough.copy_tensor(name, parts, self.block, writer, advance)
 
     def _write_layer(
         self, destination: Destination, layer: str, rounded: Rounded, advance: Callable[[int], None]
@@ -155,19 +204,53 @@ class Conversion:
                 advance(step)
             notes["error"] = math.sqrt(error / size) if size else 0.0
 
-    def _finish(self, destination: Destination) -> Summary:
-        passthrough.copy_files(self.source.folder, destination)
-        tensors = {name: (shard, tensor) for shard, outline in self.shards.items() for name, tensor in outline.items()}
-        size = sum(tensor.numel() * tensor.itemsize for _, tensor in tensors.values())
-        weight_map = {name: shard for name, (shard, _) in sorted(tensors.items())}
-        destination.write_json(INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
-        kept = [name.removesuffix(".weight") for name in self.others if tensors[name][1].ndim >= 2]
-        skipped = [layer.layout for layer in find_layers(self.source) if layer.layout.name not in self.layers]
-        for name, config in output.configs(self.source.config, self.settings, list(self.layers), kept, skipped).items():
+    def _finish(self, destination: Destination) -> None:
+        for name, original in self.copies.items():
+            destination.add_file(name, original.read_bytes())
+        destination.add_file(CARD, self.card.encode())
+        weight_map = dict(sorted((name, shard) for shard, outline in self.indexed.items() for name in outline))
+        destination.write_json(INDEX, {"metadata": {"total_size": self.result_bytes}, "weight_map": weight_map})
+        modules = Modules(self.kept, converted=[layer.layout for layer in self.layers.values()], skipped=self.skipped)
+        configs = output.configs(self.source.config, self.settings, self.declarations.carried, modules)
+        for name, config in configs.items():
             destination.write_json(name, config)
-        errors = {layer: (destination.finished(shard) or {})["error"] for layer, shard in self.shard_of_layer.items()}
-        widened = sum("" not in parts for parts in self.others.values())
-        return Summary(self.total_bytes, size, sum(map(self._bytes_of, self.layers)), errors, kept, widened)
+
+    def _describe_earlier(self, destination: Destination) -> Earlier:
+        config = destination.config()
+        activations = declaration_of(config, quantization_config(config)).scheme(next(iter(self.layers))).activations
+        # The first release recorded no activations, and its folders stand unless others are asked for by name.
+        if "activations" not in destination.identity and self.settings.asked_activations not in ("auto", activations):
+            raise InputError(
+                f"{destination.folder} holds a conversion that declares {activations} activations. "
+                "Choose a new folder, or delete that one."
+            )
+        differing = [] if (destination.folder / INDEX).exists() else [INDEX]
+        for name in self.inventory.support:
+            copy = destination.folder / name
+            if not (copy.is_file() and filecmp.cmp(self.source.folder / name, copy, shallow=False)):
+                differing.append(str(name))
+        left_behind = (name for name in self.inventory.left_behind if name.suffix != ".safetensors")
+        foreign = {name.parts[0] for name in left_behind if (destination.folder / name).is_file()}
+        return Earlier(activations, differing, sorted(foreign - {RECORD, ".git"}), destination.has_digests)
+
+    def _summary(self, destination: Destination, earlier: Earlier | None) -> Summary:
+        notes = {layer: destination.finished(shard) or {} for layer, shard in self.shard_of_layer.items()}
+        were_fp8 = all("weight" in parts and parts["weight"].dtype.is_floating_point for parts in self.widened)
+        return Summary(
+            bytes_before=self.total_bytes,
+            bytes_after=self.result_bytes,
+            bytes_converted=sum(map(self._bytes_of, self.layers)),
+            errors={layer: notes[layer].get("error", math.nan) for layer in notes},
+            kept=self.kept,
+            widened=len(self.widened),
+            widened_from="FP8" if were_fp8 else "quantized",
+            text_notes=self.text_notes,
+            declarations=self.declarations,
+            copied=sorted([*self.copies, *(side.name for side in self.side_files)]),
+            left_behind=self.inventory.left_behind,
+            replaced=destination.replaced,
+            earlier=earlier,
+        )
 
     def _bytes_of(self, layer: str) -> int:
         return sum(tensor.nbytes for _, tensor in self.layers[layer].entries)
@@ -183,6 +266,7 @@ class Conversion:
             "format": settings.format,
             "method": settings.method,
             "dialect": settings.dialect,
+            "activations": settings.activations,
             "ignore": sorted(settings.ignore),
             "calibration": None if self.windows is None else hashlib.sha256(self.windows.numpy().data).hexdigest(),
         }

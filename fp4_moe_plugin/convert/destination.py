@@ -1,13 +1,16 @@
 """The folder that a conversion writes. It looks like a model only once it is whole.
 
 Each file is written under a temporary name, synced and renamed; the index and config.json come last. A
-record of the settings and of the finished shards lets the same command resume.
+record of the settings and of the finished shards lets the same command resume. Once the folder is whole, the
+command replaces a damaged shard and touches nothing else, since the user may have edited the rest.
 """
 
 import fcntl
+import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +24,11 @@ from fp4_moe_plugin.errors import InputError
 
 RECORD = "fp4_moe_conversion.json"
 _PARTIAL = ".partial"
+_CONFIG = "config.json"
+_HELD_CONFIG = "config.json.held"  # set aside while a shard is replaced
+# What file systems, file managers and git leave in a folder that its owner takes for empty.
+_NOT_CONTENT = (RECORD + _PARTIAL, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".git", ".gitattributes")
+_ALWAYS_RECORDED = {"format_version", "source", "format", "method", "dialect", "ignore", "calibration"}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -51,38 +59,95 @@ class ShardWriter:
 
 
 class Destination:
-    def __init__(self, folder: Path, identity: Json) -> None:
-        """`identity` is all that decides the result: the settings, and a digest of the source."""
+    """`was_whole` says that an earlier run came to its end. `replaced` are the shards that were damaged or lost."""
+
+    def __init__(self, folder: Path, identity: Json, shards: Collection[str]) -> None:
+        """identity: all that decides the result, which is the settings and a digest of the source.
+
+        shards: the names of the result's weight files.
+        """
         self.folder = folder
         self._record: Json = {"identity": identity, "shards": {}}
+        self.was_whole = False
+        self.replaced: list[str] = []
         if (folder / RECORD).exists():
-            found = read_json(folder / RECORD)
-            changed = [key for key, value in identity.items() if found.get("identity", {}).get(key) != value]
-            if changed:
-                raise InputError(
-                    f"{folder} holds a conversion with another {changed[0]}. Choose a new folder, or delete that one."
-                )
-            self._record = found
-        elif any(path.name != RECORD + _PARTIAL for path in folder.iterdir()):
-            raise InputError(f"{folder} is not empty, and holds no conversion to resume. Choose a new folder.")
+            self._resume(identity, shards)
+        elif found := sorted(path.name for path in folder.iterdir() if path.name not in _NOT_CONTENT):
+            raise InputError(
+                f"{folder} is not empty (it holds {found[0]}), and holds no conversion to resume. Choose a new folder."
+            )
         else:
             self.write_json(RECORD, self._record)
 
+    def _resume(self, identity: Json, shards: Collection[str]) -> None:
+        record = _read_record(self.folder / RECORD)
+        # A setting that an earlier release did not record is not compared.
+        changed = [key for key, value in identity.items() if record["identity"].get(key, value) != value]
+        if changed or not set(record["shards"]).issubset(shards):
+            raise InputError(
+                f"{self.folder} holds a conversion with another {changed[0] if changed else 'set of files'}. "
+                "Choose a new folder, or delete that one."
+            )
+        self.was_whole = (self.folder / _CONFIG).exists() or (self.folder / _HELD_CONFIG).exists()
+        intact = {name: notes for name, notes in record["shards"].items() if self._is_intact(name, notes)}
+        self.replaced = [name for name in (shards if self.was_whole else record["shards"]) if name not in intact]
+        self._record = {"identity": record["identity"] if self.was_whole else identity, "shards": intact}
+
+    def _is_intact(self, name: str, notes: Json) -> bool:
+        path = self.folder / name
+        if not path.is_file() or path.stat().st_size != notes["bytes"]:
+            return False
+        if "sha256" not in notes:  # the first release recorded only sizes, so its unfinished work is done again
+            return self.was_whole
+        return _digest(path) == notes["sha256"]
+
     def finished(self, shard: str) -> Json | None:
-        """The notes on a shard that an earlier run completed."""
-        notes, path = self._record["shards"].get(shard), self.folder / shard
-        return notes if notes and path.exists() and path.stat().st_size == notes["bytes"] else None
+        """The notes on a shard that is complete, and unchanged since."""
+        return self._record["shards"].get(shard)
+
+    @property
+    def identity(self) -> Json:
+        return self._record["identity"]
+
+    def config(self) -> Json:
+        """Of a folder that was whole."""
+        return read_json(self.folder / (_CONFIG if (self.folder / _CONFIG).exists() else _HELD_CONFIG))
+
+    @property
+    def has_digests(self) -> bool:
+        return all("sha256" in notes for notes in self._record["shards"].values())
 
     @contextmanager
     def shard(self, name: str, outline: Mapping[str, Tensor], notes: Json) -> Iterator[ShardWriter]:
         """`notes` are recorded as they stand when the shard is complete."""
-        (self.folder / "config.json").unlink(missing_ok=True)  # when a lost shard is being replaced
-        with self.new_file(name) as file:
+        with self._weight_file(name, notes) as file:
             writer = ShardWriter(file, outline)
             yield writer
             assert writer.is_whole
-        self._record["shards"][name] = notes | {"bytes": (self.folder / name).stat().st_size}
+
+    def copy_weights(self, name: str, original: Path) -> None:
+        with original.open("rb") as content, self._weight_file(name, {}) as file:
+            shutil.copyfileobj(content, file)
+
+    @contextmanager
+    def _weight_file(self, name: str, notes: Json) -> Iterator[BinaryIO]:
+        if (self.folder / _CONFIG).exists():
+            (self.folder / _CONFIG).replace(self.folder / _HELD_CONFIG)
+        with self.new_file(name) as file:
+            yield file
+        path = self.folder / name
+        self._record["shards"][name] = notes | {"bytes": path.stat().st_size, "sha256": _digest(path)}
         self.write_json(RECORD, self._record)
+
+    def restore_config(self) -> None:
+        if (self.folder / _HELD_CONFIG).exists():
+            (self.folder / _HELD_CONFIG).replace(self.folder / _CONFIG)
+
+    def add_file(self, name: str, content: bytes) -> None:
+        """A file that is already there is the user's, or an earlier run's."""
+        if not (self.folder / name).exists():
+            with self.new_file(name) as file:
+                file.write(content)
 
     def write_json(self, name: str, value: Json) -> None:
         with self.new_file(name) as file:
@@ -102,8 +167,33 @@ class Destination:
             partial.unlink(missing_ok=True)
 
 
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_record(path: Path) -> Json:
+    damaged = InputError(
+        f"{path} is damaged, so that conversion cannot resume. Choose a new folder, or delete that one."
+    )
+    try:
+        record = read_json(path)
+    except InputError:
+        raise damaged from None
+    identity = record.get("identity")
+    shards = record.get("shards")
+    if not isinstance(identity, dict) or not identity.keys() >= _ALWAYS_RECORDED or not isinstance(shards, dict):
+        raise damaged
+    for notes in shards.values():
+        if not isinstance(notes, dict) or "bytes" not in notes:
+            raise damaged
+        if "layer" in notes and not isinstance(notes.get("error"), int | float):
+            raise damaged
+    return record
+
+
 @contextmanager
-def open_destination(folder: Path, source: Path, identity: Json) -> Iterator[Destination]:
+def open_destination(folder: Path, source: Path, identity: Json, shards: Collection[str]) -> Iterator[Destination]:
     if folder.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{folder} is inside the source, which is never changed. Choose a folder outside it.")
     if folder.exists() and not folder.is_dir():
@@ -115,6 +205,6 @@ def open_destination(folder: Path, source: Path, identity: Json) -> Iterator[Des
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another conversion is writing to {folder}. Wait for it, or stop it.") from None
-        yield Destination(folder, identity)
+        yield Destination(folder, identity, shards)
     finally:
         os.close(handle)

@@ -9,10 +9,10 @@ from torch import Tensor
 from fp4_moe_kernels import Quantized
 from fp4_moe_plugin.checkpoint.collector import LayerLayout
 from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.convert.declarations import without_quantization
+from fp4_moe_plugin.convert.exclusions import Modules, names_to_ignore, patterns_to_exclude
 from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, as_compressed_tensors
 from fp4_moe_plugin.convert.settings import Settings
-
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "fp4_moe")
 
 
 @dataclass(frozen=True)
@@ -85,34 +85,31 @@ def layer_outline(settings: Settings, layout: LayerLayout, bias_types: dict[str,
     }
 
 
-def configs(
-    source: Json, settings: Settings, converted: list[str], kept: list[str], skipped: list[LayerLayout]
-) -> dict[str, Json]:
-    """By file name, with config.json last.
+def configs(source: Json, settings: Settings, carried: Json, modules: Modules) -> dict[str, Json]:
+    """By file name, with config.json last. `carried` are the source's declarations that still hold.
 
-    `converted` are the expert layers, and `kept` the modules whose matrices stay unquantized. Without input
-    scales the config declares weights alone, since stock vLLM would read those from uninitialized memory.
+    Without input scales the config declares weights alone, since stock vLLM would read those from uninitialized
+    memory. Activations that it does not declare go under "fp4_moe", which only the plugin follows.
     """
-    config = {key: value for key, value in source.items() if key not in _QUANTIZATION_KEYS}
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = {k: v for k, v in config["text_config"].items() if k not in _QUANTIZATION_KEYS}
-    # vLLM asks about a skipped layer by its first expert, even if the experts are stacked.
-    first_experts = (layout.label(p, 0, "").rstrip(".") for layout in skipped for p in layout.projections)
-    kept = sorted({*kept, *first_experts, "lm_head"})  # a tied head has no tensor of its own
+    config = without_quantization(source)
+    model_type = str(source.get("model_type"))
     files = {}
     if settings.dialect == "gpt-oss":
-        config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+        quantization: Json = {"quant_method": "mxfp4", "modules_to_not_convert": names_to_ignore(modules, model_type)}
     elif settings.dialect == "modelopt":
-        algorithm = "NVFP4" if settings.has_input_scales else "W4A16_NVFP4"
-        common: Json = {"quant_algo": algorithm, "kv_cache_quant_algo": None, "group_size": 16}
-        excluded = sorted({*_exclusions(kept, converted), *(layout.name for layout in skipped)})
-        config["quantization_config"] = {"quant_method": "modelopt", **common, "ignore": excluded}
+        common: Json = {
+            "quant_algo": "NVFP4" if settings.has_input_scales else "W4A16_NVFP4",
+            "kv_cache_quant_algo": carried.get("kv_cache_quant_algo"),
+            "group_size": 16,
+        }
+        excluded = patterns_to_exclude(modules, model_type)
+        quantization = {"quant_method": "modelopt", **common, "ignore": excluded}
         files["hf_quant_config.json"] = {"quantization": {**common, "exclude_modules": excluded}}
     else:
-        config["quantization_config"] = _compressed_tensors_config(settings, kept)
-    if not settings.has_input_scales and settings.dialect != "gpt-oss":
-        # MXFP4 activations would double the error; MXFP8 runs on the same tensor cores.
-        config["fp4_moe"] = {"activations": "nvfp4" if settings.format == "nvfp4" else "mxfp8"}
+        quantization = _compressed_tensors_config(settings, names_to_ignore(modules, model_type))
+    config["quantization_config"] = quantization | carried
+    if settings.activations != ("nvfp4" if settings.has_input_scales else "bf16"):
+        config["fp4_moe"] = {"activations": settings.activations}
     return files | {"config.json": config}
 
 
@@ -139,14 +136,3 @@ def _compressed_tensors_config(settings: Settings, kept: list[str]) -> Json:
         "config_groups": {"experts": group},
         "ignore": kept,
     }
-
-
-def _exclusions(kept: Iterable[str], converted: list[str]) -> set[str]:
-    """ModelOpt takes all else for quantized, and vLLM fuses and renames modules. So exclude whole subtrees."""
-    above_experts = {layer.rsplit(".", up)[0] for layer in converted for up in range(layer.count(".") + 1)}
-    excluded = {layer.removesuffix("experts") + "gate" for layer in converted}  # vLLM's name for any router
-    for module in kept:
-        ancestors = (module.rsplit(".", up)[0] for up in range(module.count("."), -1, -1))
-        root = next((name for name in ancestors if name not in above_experts), None)
-        excluded |= set() if root is None else {root} if root == module else {f"{root}.*"}
-    return excluded

@@ -1,8 +1,7 @@
-"""What a conversion does not quantize: the other tensors, and the tokenizer and its like."""
+"""What a conversion does not quantize: the other tensors."""
 
-import shutil
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -10,14 +9,15 @@ from torch import Tensor
 from fp4_moe_plugin.checkpoint import encodings, validate
 from fp4_moe_plugin.checkpoint.dense import Block, decode_stored
 from fp4_moe_plugin.checkpoint.files import StoredTensor
-from fp4_moe_plugin.convert.destination import RECORD, Destination, ShardWriter
+from fp4_moe_plugin.convert.destination import ShardWriter
 from fp4_moe_plugin.errors import CheckpointError
 
 Parts = Mapping[str, StoredTensor]  # an entry of `other_tensors`
 
 _SHARD_BYTES = 2**31
 _PIECE_BYTES = 2**24
-_NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
+# A tensor of such a name changes what a matrix means, and only the source's quantization config says how.
+_OF_QUANTIZED_MATRICES = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|absmax|quant_state|SCB)\b")
 
 
 def outline_of(name: str, parts: Parts) -> Tensor:
@@ -30,6 +30,15 @@ def outline_of(name: str, parts: Parts) -> Tensor:
             f"{name} is quantized in a form that cannot be carried over. Convert from the 16-bit original."
         )
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def require_self_contained(names: Iterable[str]) -> None:
+    """Refuses a part of a quantized matrix that would be copied as a tensor in its own right."""
+    for name in names:
+        if _OF_QUANTIZED_MATRICES.search(name):
+            raise CheckpointError(
+                f"{name} belongs to a quantization that cannot be carried over. Convert from the 16-bit original."
+            )
 
 
 def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:
@@ -62,13 +71,3 @@ def copy_tensor(name: str, parts: Parts, block: Block, writer: ShardWriter, adva
         piece = tensor.read_bytes(start, min(_PIECE_BYTES, tensor.nbytes - start))
         append(piece.view(tensor.dtype))
         advance(piece.nbytes)
-
-
-def copy_files(source: Path, destination: Destination) -> None:
-    """All but weights, configs that are rewritten, and hidden files such as .git."""
-    for path in sorted(source.rglob("*")):
-        name = path.relative_to(source)
-        skipped = path.name.endswith(_NOT_COPIED) or str(name) in ("config.json", "hf_quant_config.json", RECORD)
-        if path.is_file() and not skipped and not any(part.startswith(".") for part in name.parts):
-            with path.open("rb") as original, destination.new_file(str(name)) as copy:
-                shutil.copyfileobj(original, copy)

@@ -1,24 +1,114 @@
 """The summary that ends a conversion."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from rich.filesize import decimal
 
-from fp4_moe_plugin.convert.conversion import Summary
+from fp4_moe_plugin.convert.declarations import Declarations
 from fp4_moe_plugin.convert.settings import Settings
+
+_MOST_LISTED = 20  # files of one folder
+_MEASURED = "on Granite 3.1 1B, KL 0.117 against 0.061"  # docs/evaluating.md
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A destination that was already whole.
+
+    differing: its files that are gone, or no longer the source's. foreign: those that would now be left behind.
+    """
+
+    activations: str
+    differing: list[str]
+    foreign: list[str]
+    has_digests: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    bytes_before: int
+    bytes_after: int
+    bytes_converted: int
+    errors: dict[str, float]  # RMS error over RMS weight, by layer
+    kept: list[str]  # modules whose matrices are not quantized
+    widened: int  # those among them that the source had quantized, now BF16
+    widened_from: str
+    text_notes: list[str]
+    declarations: Declarations
+    copied: list[str]
+    left_behind: dict[Path, str]  # with the reason
+    replaced: list[str]  # an earlier run's shards that were damaged or lost
+    earlier: Earlier | None
 
 
 def summary_lines(summary: Summary, settings: Settings) -> Iterator[str]:
+    if summary.replaced:
+        yield f"Damaged or missing, and written again: {', '.join(summary.replaced)}."
+    if summary.earlier:
+        yield from _earlier_lines(summary.earlier, summary.replaced, settings)
+        return
     share = summary.bytes_converted / summary.bytes_before
     yield f"Size: {decimal(summary.bytes_before)} before, {decimal(summary.bytes_after)} after."
     yield f"Converted {share:.1%} of the bytes to {settings.format} with {settings.method}, as {settings.dialect}."
+    yield _activations_line(settings)
+    if summary.text_notes:
+        yield f"Calibration: {' '.join(summary.text_notes)}"
     yield "Error by layer (RMS error over RMS weight, on a sample of rows):"
     width = max(map(len, summary.errors))
     yield from (f"  {layer:{width}}  {error:6.2%}" for layer, error in summary.errors.items())
     yield "Left unquantized (config.json lists each):"
     kinds = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in summary.kept)
-    yield from (f"  {name}" + f"  ({count})" * (count > 1) for name, count in sorted(kinds.items()))
+    yield from (f"  {name}  ({count})" if count > 1 else f"  {name}" for name, count in sorted(kinds.items()))
     if summary.widened:
-        yield f"{summary.widened} of those were FP8 and are now BF16."
+        yield f"{summary.widened} of those were {summary.widened_from} and are now BF16."
+    if summary.declarations.carried:
+        yield f"Declarations carried over: {', '.join(summary.declarations.carried)}."
+    if summary.declarations.replaced:
+        yield f"Declarations left behind with the source's weights: {', '.join(summary.declarations.replaced)}."
+    yield f"Copied: {', '.join(summary.copied) or 'nothing'}. README.md is a new model card."
+    if summary.left_behind:
+        yield "Left behind (copy by hand any that you want):"
+        yield from _left_behind_lines(summary.left_behind)
+
+
+def _earlier_lines(earlier: Earlier, replaced: list[str], settings: Settings) -> Iterator[str]:
+    yield f"The destination was already converted, and nothing {'else ' if replaced else ''}was changed."
+    if not earlier.has_digests:
+        yield "An earlier release wrote it, so its shards could be checked only by their sizes."
+    if earlier.activations != settings.activations:
+        yield (
+            f"Its config.json declares {earlier.activations} activations, "
+            f"where a new conversion would declare {settings.activations}."
+        )
+    if earlier.foreign:
+        yield f"Not files of the model, so check them before you publish: {', '.join(earlier.foreign)}."
+    if earlier.differing:
+        yield f"Missing there, or not as in the source: {', '.join(earlier.differing)}."
+
+
+def _activations_line(settings: Settings) -> str:
+    if settings.activations == "bf16":
+        return (
+            "Activations: bf16, which adds no error. --activations nvfp4 is for the FP4 tensor cores of Blackwell, "
+            f"and about doubles the error ({_MEASURED})."
+        )
+    added = f"about doubles the error ({_MEASURED})" if settings.activations.startswith("nvfp4") else "adds error"
+    return (
+        f"Activations: {settings.activations}, which {added}. --activations bf16 adds none, "
+        "and gives up the FP4 and FP8 tensor cores."
+    )
+
+
+def _left_behind_lines(reasons: dict[Path, str]) -> Iterator[str]:
+    by_folder: dict[str, list[Path]] = defaultdict(list)
+    for name in reasons:
+        by_folder[name.parts[0]].append(name)
+    for folder, names in by_folder.items():
+        if len(names) > _MOST_LISTED:
+            yield f"  {folder}/  ({len(names):,} files)"
+        else:
+            yield from (f"  {name}  ({reasons[name]})" for name in names)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.patterns import matches
 from fp4_moe_plugin.errors import InputError
@@ -10,26 +11,48 @@ from fp4_moe_plugin.errors import InputError
 
 @dataclass(frozen=True)
 class Settings:
+    """`asked_activations` is the format that the user chose for the experts' inputs, or "auto"."""
+
     format: str
     method: str
     dialect: str
     ignore: tuple[str, ...] = ()
     calibration: Path | None = None
     calibration_tokens: int = 0
+    text_fields: tuple[str, ...] = ()
+    asked_activations: str = "auto"
 
     def __post_init__(self) -> None:
         if self.dialect == "modelopt" and self.format != "nvfp4":
             raise InputError("The modelopt dialect holds NVFP4 only. Use --format nvfp4, or leave out --dialect.")
         if self.method == "gptq" and self.calibration is None:
             raise InputError("--method gptq needs text. Give --calibration FILE, or use --method search.")
-        if self.calibration is not None and self.method != "gptq" and self.format != "nvfp4":
+        if self.text_fields and self.calibration is None:
+            raise InputError("--text-field chooses among the fields of a text file. Give --calibration FILE too.")
+        if self.activations not in FORMATS:
             raise InputError(
-                f"{self.method} to mxfp4 has no use for text. Leave out --calibration, or use --method gptq."
+                f"A checkpoint cannot declare {self.activations!r} activations. Use one of: {', '.join(FORMATS)}. "
+                "A scale rule is chosen when serving."
+            )
+        if self.activations == "nvfp4_static" and not self.has_input_scales:
+            raise InputError("nvfp4_static needs input scales. Give --calibration FILE, with --format nvfp4.")
+        if self.calibration is not None and self.method != "gptq" and not self.has_input_scales:
+            raise InputError(
+                f"{self.method} to {self.format} with {self.activations} activations has no use for text. "
+                "Leave out --calibration, or use --method gptq."
             )
 
     @property
+    def activations(self) -> str:
+        """What the result declares."""
+        if self.asked_activations != "auto":
+            return self.asked_activations
+        return "nvfp4" if self.calibration is not None and self.format == "nvfp4" else "bf16"
+
+    @property
     def has_input_scales(self) -> bool:
-        return self.calibration is not None and self.format == "nvfp4"
+        """With them, the standard config declares NVFP4 activations. Without, it declares weights alone."""
+        return self.calibration is not None and self.format == "nvfp4" and self.activations.startswith("nvfp4")
 
 
 def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: list[str]) -> list[StoredLayer]:

@@ -23,12 +23,14 @@ from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.dense_moe import dense_moe
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.hf_model import Tokens, load_whole, load_without_experts
+from fp4_moe_plugin.hf_model import load_whole, load_without_experts
 from fp4_moe_plugin.load import build_experts
+from fp4_moe_plugin.modeling.tokenizer import Tokenizer, has_tokenizer
 from fp4_moe_plugin.options import Options
 from fp4_moe_plugin.wide_products import WideProducts
 
 _SCORED_AT_ONCE = 64
+_LARGEST_LOSS = 700  # beyond it, the perplexity is too large for a float
 _RUN = 64  # neighbouring tokens err together, so the standard error is taken over runs of this many
 
 
@@ -83,12 +85,21 @@ class Model:
 
 @torch.inference_mode()
 def measure(
-    checkpoint: Checkpoint, reference: Checkpoint | None, tokenizer: Tokens, ids: Tensor, formats: Sequence[str],
+    checkpoint: Checkpoint,
+    reference: Checkpoint | None,
+    tokenizer: Tokenizer,
+    ids: Tensor,
+    formats: Sequence[str],
     advance: Callable[[int], None],
-) -> Iterator[Divergence]:  # fmt: skip
+) -> Iterator[Divergence]:
     """Every token of `ids` but the first is predicted. With no `reference`, it is the model under `bf16`."""
     declaration_of(checkpoint.config, checkpoint.quantization)
     _require_comparable(checkpoint, reference or checkpoint)
+    if reference is not None and has_tokenizer(reference) and not tokenizer.agrees_with(Tokenizer(reference), ids):
+        raise InputError(
+            "The model and the reference have different tokenizers, so their predictions cannot be compared. "
+            "Give as --reference the model that this one was converted from."
+        )
     windows = [tokenizer.with_prefix(part[None]) for part in ids[:-1].split(tokenizer.window)]
     model = Model(reference or checkpoint, whole=reference is not None and reference.quantization is None)
     model.use("bf16", quantize=reference is None)
@@ -139,6 +150,17 @@ def _summarize(activations: str, scores: Tensor) -> Divergence:
     tokens = scores.shape[1]
     runs = torch.stack([run.mean() for run in scores[0].tensor_split(max(min(tokens, 8), tokens // _RUN))])
     kl, top1, ours, theirs = scores.mean(1).tolist()
+    for name, loss in ((f"With {activations} activations the model", -ours), ("The reference", -theirs)):
+        if loss > _LARGEST_LOSS:
+            raise InputError(
+                f"{name} has a loss of {loss:.3g} nats a token, which no working model has. Run fp4-moe check on it."
+            )
     return Divergence(
-        activations, kl, runs.std().item() / len(runs) ** 0.5, top1, math.exp(-ours), math.exp(-theirs), tokens
+        activations=activations,
+        kl=kl,
+        kl_se=runs.std().item() / len(runs) ** 0.5,
+        top1=top1,
+        perplexity=math.exp(-ours),
+        reference_perplexity=math.exp(-theirs),
+        tokens=tokens,
     )

@@ -1,19 +1,21 @@
 """Task scores from lm-eval, against a running server."""
 
+import http.client
 import json
 import os
 import urllib.request
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fp4_moe_plugin.display import require_extra
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.text import parse_records, read_lines
+from fp4_moe_plugin.evaluate.questions import question_task
+from fp4_moe_plugin.modeling.records import RECORD_SUFFIXES, unpacked
 
 _CONCURRENT = 16
-_NUMBER = r"(-?[$0-9.,]{2,})|(-?[0-9]+)"
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,16 @@ class Score:
 
 
 def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) -> list[Score]:
-    """tasks: lm-eval's names, its YAML task files, or JSON Lines files of questions with numeric answers."""
+    """tasks: lm-eval's names, its YAML task files, or files of questions with numeric answers."""
     require_extra("lm_eval", "eval")
     base = server.rstrip("/").removesuffix("/completions").removesuffix("/v1")
     base = base if base.startswith(("http://", "https://")) else f"http://{base}"
-    chosen = [_task(task) for task in tasks]
+    specifications = {task: _task(task) for task in tasks}
     # Left to itself, lm-eval would send the user's OPENAI_API_KEY to whichever server this is.
     headers = {"Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}"}
     served = _served_model(base, model, headers)
     from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
 
     arguments = {
         "base_url": f"{base}/v1/completions",
@@ -46,17 +49,52 @@ def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) 
         "timeout": 3600,
         "header": headers,
     }
-    try:
-        report = simple_evaluate("local-completions", arguments, tasks=chosen, limit=limit, log_samples=False)
-    except (KeyError, OSError) as error:
-        raise InputError(f"lm-eval could not run {', '.join(tasks)}: {error}") from None
-    return [
-        Score(task, metric, value, _number(results.get(metric.replace(",", "_stderr,", 1))), count)
-        for task, results in report["results"].items()
-        for count in [report["n-samples"].get(task, {}).get("effective", 0)]
-        for metric, value in results.items()
-        if "," in metric and "_stderr," not in metric
-    ]
+    manager = TaskManager(
+        include_defaults=any(isinstance(each, str) for each in specifications.values()),  # listing them takes seconds
+        metadata={key: value for key, value in arguments.items() if key != "header"},
+    )
+    for task, specification in specifications.items():
+        if isinstance(specification, str) and specification not in manager.all_tasks and not Path(task).is_file():
+            raise InputError(f"{task} is not one of lm-eval's tasks, nor a file. `lm-eval ls tasks` lists them.")
+    # One at a time, since lm-eval keeps only one of any two tasks with the same name.
+    scores: dict[str, list[Score]] = {}
+    for task, specification in specifications.items():
+        try:
+            report = simple_evaluate(
+                "local-completions",
+                arguments,
+                tasks=[specification],
+                limit=limit,
+                log_samples=False,
+                task_manager=manager,
+            )
+        except Exception as error:  # a task file, its data, the tokenizer and the server each fail in their own way
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"lm-eval could not run {task} ({type(error).__name__}: {reason}). Check the task and the server's log."
+            ) from None
+        scores[task] = list(_scores(report))
+    return _with_distinct_names(scores)
+
+
+def _scores(report: dict[str, Any]) -> Iterator[Score]:
+    for task, results in report["results"].items():
+        samples = report["n-samples"].get(task, {}).get("effective", 0)
+        for metric, value in results.items():
+            if "," in metric and "_stderr," not in metric:
+                yield Score(task, metric, value, _number(results.get(metric.replace(",", "_stderr,", 1))), samples)
+
+
+def _with_distinct_names(scores: dict[str, list[Score]]) -> list[Score]:
+    """Where two tasks have one name, as a/test.jsonl and b/test.jsonl do, each is named as the user gave it."""
+    uses = Counter(name for rows in scores.values() for name in {score.task for score in rows})
+    named = []
+    for given, rows in scores.items():
+        is_group = len({score.task for score in rows}) > 1
+        for score in rows:
+            distinct = f"{given}: {score.task}" if is_group else given
+            named.append(replace(score, task=distinct) if uses[score.task] > 1 else score)
+    return named
 
 
 def _number(value: object) -> float | None:
@@ -67,59 +105,22 @@ def _served_model(base: str, model: str, headers: dict[str, str]) -> dict[str, A
     try:
         request = urllib.request.Request(f"{base}/v1/models", headers=headers)
         with urllib.request.urlopen(request, timeout=30) as reply:
-            served = json.load(reply)["data"]
-    except (OSError, ValueError, KeyError) as error:
+            served = {str(entry["id"]): entry for entry in json.load(reply)["data"]}
+    except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
         raise InputError(
             f"No vLLM server answers at {base} ({error}). "
             "Start one with fp4-moe serve, and put its key, if it has one, in VLLM_API_KEY."
         ) from None
-    for entry in served:
+    for entry in served.values():
         if any(name and Path(name).resolve() == Path(model).resolve() for name in (entry["id"], entry.get("root"))):
             return entry
-    raise InputError(f"The server at {base} serves {', '.join(entry['id'] for entry in served)}, not {model}.")
+    raise InputError(f"The server at {base} serves {', '.join(served)}, not {model}.")
 
 
 def _task(task: str) -> str | dict[str, Any]:
     path = Path(task)
     if path.suffix.lower() in (".yaml", ".yml"):
         return str(path.resolve(strict=True))
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not path.is_file():
-        return task
-    rows = []
-    for number, record in parse_records(path, read_lines(path)):
-        if not isinstance(record.get("question"), str) or not isinstance(record.get("answer"), str | int | float):
-            raise InputError(f'Line {number} of {path} needs a "question" and an "answer", as GSM8K has.')
-        answer = str(record["answer"])
-        rows.append({"question": record["question"], "answer": answer, "result": answer.rpartition("####")[2].strip()})
-
-    def dataset(**_: object) -> dict[str, Any]:
-        from datasets import Dataset
-
-        return {"test": Dataset.from_list(rows)}
-
-    return {
-        "task": path.stem,
-        "custom_dataset": dataset,
-        "test_split": "test",
-        "output_type": "generate_until",
-        "doc_to_text": lambda row: f"Question: {row['question']}\nAnswer:",
-        "doc_to_target": "result",
-        "generation_kwargs": {"until": ["Question:"], "do_sample": False, "temperature": 0.0, "max_gen_toks": 256},
-        "filter_list": [
-            {
-                "name": "last-number",
-                "filter": [
-                    {"function": "regex", "group_select": -1, "regex_pattern": _NUMBER},
-                    {"function": "take_first"},
-                ],
-            }
-        ],
-        "metric_list": [
-            {
-                "metric": "exact_match",
-                "aggregation": "mean",
-                "higher_is_better": True,
-                "regexes_to_ignore": [",", r"\$", r"\.$"],
-            }
-        ],
-    }
+    if unpacked(path).suffix.lower() in RECORD_SUFFIXES or path.is_file():
+        return question_task(path)
+    return task

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -37,11 +38,58 @@ def test_the_defaults(cli, source, tmp_path):
     assert json.loads((tmp_path / INDEX).read_text())["weight_map"].keys() == tensors.keys()
     kept = {name: tensor for name, tensor in originals.items() if ".experts." not in name}
     assert all(torch.equal(tensors[name], tensor) for name, tensor in kept.items())
+    size = {name: sum(t.nbytes for t in group.values()) for name, group in (("all", originals), ("kept", kept))}
+    assert f"Converted {1 - size['kept'] / size['all']:.1%} of the bytes" in out
+    assert json.loads((tmp_path / INDEX).read_text())["metadata"]["total_size"] == sum(
+        t.nbytes for t in tensors.values()
+    )
     quantization = config["quantization_config"]
     assert quantization["ignore"] == sorted(name.removesuffix(".weight") for name, t in kept.items() if t.ndim == 2)
     assert quantization["config_groups"]["experts"]["input_activations"] is None
-    assert config["fp4_moe"] == {"activations": "nvfp4"}
+    assert "fp4_moe" not in config
+    assert load_experts(tmp_path).activations == load_experts(source).activations == "bf16"
+    assert "Activations: bf16, which adds no error. --activations nvfp4" in out
     assert tensors[f"{LAYER}.3.gate_proj.weight_global_scale"] == tensors[f"{LAYER}.3.up_proj.weight_global_scale"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "with_text", "activations", "key", "input_scales"),
+    [
+        (["--format", "mxfp4"], False, "bf16", False, False),
+        (["--format", "mxfp4"], True, "bf16", False, False),
+        (["--format", "mxfp4", "--activations", "mxfp8"], False, "mxfp8", True, False),
+        (["--activations", "nvfp4"], False, "nvfp4", True, False),
+        (["--activations", "nvfp4", "--dialect", "modelopt"], False, "nvfp4", True, False),
+        (["--activations", "bf16"], True, "bf16", False, False),
+        (["--activations", "fp8"], True, "fp8", True, False),
+        (["--activations", "nvfp4_static", "--method", "rtn"], True, "nvfp4_static", True, True),
+    ],
+)
+def test_the_result_declares_the_activations_that_were_chosen(
+    cli, source, text, tmp_path, flags, with_text, activations, key, input_scales
+):
+    calibration = ["--calibration", text, "--calibration-tokens", 32] if with_text else []
+    out, _ = cli("convert", source, tmp_path, *flags, *calibration)
+    config, tensors = load(tmp_path)
+    assert load_experts(tmp_path).activations == activations and f"Activations: {activations}," in out
+    assert ("fp4_moe" in config) == key
+    assert any(".input_global_scale" in name for name in tensors) == input_scales
+    quantization = config["quantization_config"]
+    assert ("local" in str(quantization) or quantization.get("quant_algo") == "NVFP4") == input_scales
+
+
+def test_the_reported_error_is_that_of_the_written_weights(cli, source, tmp_path):
+    out, _ = cli("convert", source, tmp_path, "--method", "rtn")
+    written, originals = load(tmp_path)[1], load(source)[1]
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    error = size = 0
+    for name in (name for name in originals if name.startswith(LAYER)):
+        codes = torch.stack([written[f"{name}_packed"] & 15, written[f"{name}_packed"] >> 4], 2).flatten(1)
+        steps = written[f"{name}_scale"].float().repeat_interleave(16, 1) / written[f"{name}_global_scale"]
+        error += (torch.cat([sizes, -sizes])[codes.long()] * steps - originals[name]).square().sum().item()
+        size += originals[name].float().square().sum().item()
+    (reported,) = re.findall(rf"{LAYER} +([\d.]+)%", out)
+    assert float(reported) / 100 == pytest.approx((error / size) ** 0.5, rel=0.03)
 
 
 def test_both_dialects_hold_the_same_model(cli, source, tmp_path):
@@ -98,7 +146,7 @@ def test_block_scaled_fp8(cli, source, tmp_path):
 
 @pytest.mark.parametrize("pattern", [LAYER, "model.layers.1.*", "layers.1", r"re:.*\.1\.mlp"])
 def test_an_ignored_layer_stays_as_it_is(cli, source, tmp_path, pattern):
-    cli("convert", source, tmp_path, "--ignore", "lm_head", pattern)
+    cli("convert", "--ignore", "lm_head", pattern, source, tmp_path)
     tensors, name = load(tmp_path)[1], f"{LAYER}.0.up_proj.weight"
     assert torch.equal(tensors[name], load(source)[1][name])
     assert name.replace("layers.1", "layers.0") + "_packed" in tensors
@@ -114,6 +162,10 @@ def test_an_ignored_layer_stays_as_it_is(cli, source, tmp_path, pattern):
         (["--ignore", "re:("], "not a valid regular expression"),
         (["--method", "gptq"], "needs text"),
         (["--format", "mxfp4", "--dialect", "modelopt"], "NVFP4 only"),
+        (["--activations", "nvfp4:search"], "Use one of"),
+        (["--activations", "nvfp4_static"], "needs input scales"),
+        (["--activations", "bf16", "--method", "rtn", "--calibration", "a.txt"], "no use for text"),
+        (["--text-field", "text"], "Give --calibration"),
         (["--calibration", "absent.txt"], "absent.txt"),
     ],
 )
@@ -143,12 +195,13 @@ def test_destinations_that_hold_something_else_are_left_alone(cli, source, tiny,
     assert contents(tmp_path) == {"notes.txt": b"mine"}
     assert all("inside the source" in cli("convert", source, path)[1] for path in (source, source / "out"))
     assert "already quantized" in cli("convert", tiny("modelopt").folder, tmp_path / "out")[1]
-    first, done = cli("convert", source, tmp_path / "out"), contents(tmp_path / "out")
+    cli("convert", source, tmp_path / "out")
+    done = contents(tmp_path / "out")
     assert "another method" in cli("convert", source, tmp_path / "out", "--method", "rtn")[1]
     assert "another source" in cli("convert", tiny("modelopt").twin, tmp_path / "out")[1]
-    with open_destination(tmp_path / "out", source, {}):
+    with open_destination(tmp_path / "out", source, {}, list(done)):
         assert "Another conversion is writing" in cli("convert", source, tmp_path / "out")[1]
-    assert (cli("convert", source, tmp_path / "out"), contents(tmp_path / "out")) == (first, done)
+    assert contents(tmp_path / "out") == done
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.cli import main
 from fp4_moe_plugin.evaluate import divergence
-from fp4_moe_plugin.hf_model import Tokens
 from support.checkpoints import edited, load
 from support.families import add_tokenizer, make_family
 from support.server import serving
@@ -41,22 +41,76 @@ def test_fp4_experts_in_transformers_equal_their_decoded_twin(cli, tiny, text, t
     assert (itself["kl"], itself["top1"], itself["perplexity"]) == (0, 1, itself["reference_perplexity"])
 
 
-def test_the_figures_are_those_of_a_direct_calculation(cli, text, tmp_path):
-    """On Granite, which scales its logits after the output head."""
+@pytest.mark.parametrize("begin", [[], [2]], ids=["plain", "with a first token"])
+def test_the_figures_are_those_of_a_direct_calculation(cli, text, tmp_path, begin):
+    """On Granite, which scales its logits after the output head. The model is made far surer than its reference."""
     make_family(tmp_path / "source", "granitemoe")
     source = edited(tmp_path / "source", tmp_path / "source", logits_scaling=0.5)
-    cli("convert", source, tmp_path / "fp4")
-    (got,) = results(cli, tmp_path / "fp4", "--reference", source, "--text", text, "--tokens", 100)
-    ids = Tokens(Checkpoint(source)).first(text.read_text(), text, 101, 101)[None]
-    ours = divergence.Model(Checkpoint(tmp_path / "fp4"))
-    ours.use("auto")
-    with torch.no_grad():
-        p = transformers.AutoModelForCausalLM.from_pretrained(source)(ids[:, :-1]).logits[0].float().log_softmax(-1)
-        q = ours.logits(ids[:, :-1], lambda *_: None)[0].float().log_softmax(-1).cpu()
-    assert got["activations"] == "nvfp4"
-    assert got["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=0.02)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, bos_token="#", add_bos_token=bool(begin))
+    tokenizer.save_pretrained(source)
+    assert tokenizer("").input_ids == begin
+    norm = {"model.norm.weight": torch.linspace(1, 3, 128).bfloat16()}
+    model = edited(source, shutil.copytree(source, tmp_path / "model"), norm)
+    (got,) = results(cli, model, "--reference", source, "--text", text, "--tokens", 640)
+    ids = torch.tensor(tokenizer(text.read_text(), add_special_tokens=False).input_ids[:641])
+    ours = divergence.Model(Checkpoint(model))
+    ours.use("bf16")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
+    windows = [torch.tensor([begin + part.tolist()]) for part in ids[:-1].split(256 - len(begin))]
+    p, q = (
+        torch.cat([run(window)[0, len(begin) :] for window in windows]).float().log_softmax(-1).cpu()
+        for run in (lambda window: theirs(window).logits, lambda window: ours.logits(window, lambda *_: None))
+    )
+    kl = (p.exp() * (p - q)).sum(1)
+    assert not 0.8 < (q.exp() * (q - p)).sum() / kl.sum() < 1.25
+    assert (got["activations"], got["tokens"]) == ("bf16", 640)
+    assert got["kl"] == pytest.approx(kl.mean().item(), rel=0.01)
+    assert got["kl_se"] == pytest.approx(kl.view(10, 64).mean(1).std().item() / 10**0.5, rel=0.04)
     assert got["top1"] == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item(), abs=0.02)
-    assert got["reference_perplexity"] == pytest.approx(math.exp(-p.gather(1, ids[:, 1:].T).mean()), rel=0.002)
+    for key, scores in (("perplexity", q), ("reference_perplexity", p)):
+        assert got[key] == pytest.approx(math.exp(-scores.gather(1, ids[1:, None]).mean()), rel=0.01)
+
+
+def test_a_reference_with_another_tokenizer_is_refused(cli, source, text, tmp_path):
+    other = shutil.copytree(source, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    for changed in (
+        vocabulary | {"Y": vocabulary["Z"], "Z": vocabulary["Y"]},
+        {token.replace("e", "ee"): number for token, number in vocabulary.items()},
+    ):
+        tokenizer["model"]["vocab"] = changed
+        (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+        assert "different tokenizers" in cli("eval", source, "--reference", other, "--text", text)[1]
+
+
+def test_a_broken_model_or_tokenizer_gets_one_line(cli, source, text, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    edited(source, folder, {"model.norm.weight": torch.full((128,), 1e4).bfloat16()})
+    assert (
+        "The reference has a loss of" in cli("eval", source, "--reference", folder, "--text", text, "--tokens", 40)[1]
+    )
+    assert "model has a loss of" in cli("eval", folder, "--reference", source, "--text", text, "--tokens", 40)[1]
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["e"] = 300
+    for content, message in ((tokenizer, "gives token 300, and the model's vocabulary"), ({}, "cannot be loaded")):
+        (folder / "tokenizer.json").write_text(json.dumps(content))
+        for command in (("eval", folder, "--text"), ("convert", folder, tmp_path / "out", "--calibration")):
+            error = cli(*command, text)[1]
+            assert message in error and "\n" not in error
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_fields_of_the_text_are_chosen_and_named(capfd, source, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"a": "x" * 41, "b": "y" * 50}))
+    for command, said in (
+        (["eval", source, "--json", "--text"], '"tokens": 40'),
+        (["convert", source, tmp_path / "out", "--method", "rtn", "--calibration"], "41 tokens were used"),
+    ):
+        with pytest.raises(SystemExit):
+            main([*map(str, command), str(path), "--text-field", "a"])
+        printed = "".join(capfd.readouterr())
+        assert said in printed and "Fields used: a. Left out: b." in printed
 
 
 def test_the_table_and_the_picture(cli, source, text, tmp_path):
@@ -119,6 +173,7 @@ def test_lm_eval_on_a_real_server_that_quantized_as_it_loaded(cli, source, tmp_p
         assert "serves" in cli("eval", tmp_path, "--server", server.url, "--tasks", questions)[1]
         assert "no_such_task" in cli("eval", source, "--server", server.url, "--tasks", "no_such_task")[1]
     assert "weights nvfp4 (quantized at load)" in server.log.read_text()
+    # test_tasks.py checks the scores of questions. A random model finds the shorter choice likelier.
     by_task = {score["task"]: (score["samples"], score["value"]) for score in scores}
-    assert by_task == {"sums": (2, 0.0), "pick": (1, 1.0)}  # a random model cannot add, and finds short text likelier
+    assert by_task == {"sums": (2, 0.0), "pick": (1, 1.0)}
     assert "No vLLM server answers" in cli("eval", source, "--server", server.url, "--tasks", questions)[1]

@@ -109,7 +109,7 @@ def test_llama_4_as_modelopt_stacks_it(engine, models, tmp_path):
     folder = edited(source, tmp_path, tensors)
     experts = load_experts(folder, 1)
     x, gates, ids = batch_for(experts)
-    oracle.assert_rows_close(experts(x, gates, ids), oracle.moe(weights, "nvfp4", x * gates.bfloat16(), gates**0, ids))
+    oracle.assert_rows_close(experts(x, gates, ids), oracle.moe(weights, "bf16", x * gates.bfloat16(), gates**0, ids))
     assert torch.equal(engine(run_layers, folder, (x, gates, ids))[1], experts(x, gates, ids))
 
 

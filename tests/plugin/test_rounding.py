@@ -9,6 +9,7 @@ from fp4_moe_kernels import Quantized, quantize
 from fp4_moe_kernels.formats.codes import E2M1
 from fp4_moe_kernels.formats.rows import element_multipliers
 from fp4_moe_plugin.convert import calibration, rounding
+from fp4_moe_plugin.convert import gptq as gptq_module
 from fp4_moe_plugin.convert.gptq import gptq
 from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_group
 from support.cases import assert_same_bytes
@@ -88,3 +89,22 @@ def test_gptq_beats_the_search_on_correlated_inputs_and_matches_it_without(name,
         for q in (Quantized(format, codes[0], scales[0], None, outer), searched)
     ]
     assert errors[0] < (0.6 if tokens > 1000 else 1.005) * errors[1]
+
+
+@FORMATS
+def test_gptqs_revisions_lower_its_loss(name, monkeypatch):
+    format, matrix = WEIGHT_FORMATS[name], random_matrix(64, 128)
+    inputs = random_matrix(96, 128, seed=1).float()
+    hessian = inputs.T @ inputs / 96 + 0.5 * torch.eye(128)
+    outer = round_group([matrix], format, searches=True)[0].global_scale
+
+    def row_losses():
+        codes, scales = gptq(matrix[None], hessian[None], format, None if outer is None else outer[None])
+        error = Quantized(format, codes[0], scales[0], None, outer).dequantize() - matrix
+        return (error @ hessian * error).sum(1)
+
+    revised = row_losses()
+    monkeypatch.setattr(gptq_module, "_REVISIONS", 0)
+    unrevised = row_losses()
+    assert (revised <= 1.0001 * unrevised).all()
+    assert revised.sum() < 0.99 * unrevised.sum()
