@@ -122,6 +122,8 @@ class Collector:
         role, local = meaning.role, self.share.slots[expert] >= 0
         if role is Role.UNUSED or not (local or role is Role.INPUT):  # all ranks must agree on input scales
             return local
+        if role is Role.INPUT:  # a loader may send it only to the copy of an expert that is here
+            expert %= self.layout.num_experts
         if role is Role.CODES and self.quantizer and tensor.dtype in validate.WIDE_FLOATS:
             if not (fault := validate.check_unquantized(tensor, *self.layout.sizes(projection))):
                 self._quantize(self.quantizer, projection, expert, tensor)
@@ -199,7 +201,7 @@ class Collector:
             for projection in self.layout.projections:
                 needed = [Role.CODES] + [Role.SCALES, *[Role.GLOBAL] * has_globals] * (not self.quantizer)
                 needed += [Role.BIAS] * (self.layout.biased or (projection, Role.BIAS) in present)
-                for role in needed * (slot >= 0) + [Role.INPUT] * static:
+                for role in needed * (slot >= 0) + [Role.INPUT] * (static and expert < self.layout.num_experts):
                     if (projection, role, expert) not in self._seen:
                         problems.append(f"{self.label(projection, expert, role)} is missing")
         for projection in self.layout.projections:

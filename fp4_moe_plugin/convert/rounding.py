@@ -129,11 +129,13 @@ def as_compressed_tensors(q: Quantized) -> dict[str, Tensor]:
     return {"weight_packed": q.data, "weight_scale": scales, "weight_global_scale": q.global_scale.reshape(1)}
 
 
-def loading_quantizer(device: torch.device) -> Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]:
+def loading_quantizer(
+    device: torch.device, format: str = "nvfp4"
+) -> Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]:
     """What the converter does by default, for an unquantized checkpoint that is served as it is."""
 
     def quantize(matrices: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-        group = round_group([matrix.to(device) for matrix in matrices], WEIGHT_FORMATS["nvfp4"], searches=True)
+        group = round_group([matrix.to(device) for matrix in matrices], WEIGHT_FORMATS[format], searches=True)
         return [as_compressed_tensors(q) for q in group]
 
     return quantize

@@ -25,7 +25,7 @@ def serve_command(
     defaults: dict[str, list[str]] = {"--quantization": ["fp4_moe"]}
     if not has_gpu:  # such a server is for trying things out, so by default it stays on this machine
         environment = cpu.LOOPBACK | dict(environment) | cpu.ENVIRONMENT
-        defaults |= {"--host": ["127.0.0.1"], "--enforce-eager": [], "--max-model-len": ["auto"]}
+        defaults |= {"--host": ["127.0.0.1"]}
     added = [word for flag, values in defaults.items() if flag not in flags for word in (flag, *values)]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments, *added], dict(environment)
 

@@ -1,16 +1,19 @@
 """Each use of what vLLM 0.36 does not publish as an interface. Check these first when vLLM moves on."""
 
-import inspect
+import copy
+import functools
 import re
 import traceback
 from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
+from vllm.config import ModelConfig
 from vllm.distributed import get_dp_group, get_ep_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.model_loader.reload.trace import TraceTensor
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_hf_file_to_dict
 
@@ -19,6 +22,7 @@ from fp4_moe_plugin.checkpoint.collector import LayerLayout, Share
 from fp4_moe_plugin.checkpoint.config import SUFFIXES
 from fp4_moe_plugin.checkpoint.dialect import Json, Role
 from fp4_moe_plugin.errors import CheckpointError, InputError
+from fp4_moe_plugin.serving.config import NAME
 
 # The configs that may claim an FP4 checkpoint under another name, in the order that vLLM asks them.
 _OVERRIDES = (
@@ -29,23 +33,43 @@ _OVERRIDES = (
 _SUFFIXES = (*SUFFIXES, "pre_quant_scale", "weight_zero_point")
 
 
+def native_name(quantization: Json, hf_config: Any) -> str:
+    """The quantization method that vLLM picks for this checkpoint without the flag."""
+    claims = (
+        get_quantization_config(name).override_quantization_method(quantization, None, hf_config=hf_config)
+        for name in _OVERRIDES
+    )
+    return next(filter(None, claims), quantization["quant_method"])
+
+
 def become_native_config(config: Any, quantization: Json, model: str, hf_config: Any, revision: str | None) -> None:
     """Turn `config` into the object that vLLM builds for this checkpoint without the flag.
 
     Model files test the config's class and name, so a wrapper would not do. It is changed in place because
     the choice needs `hf_config`, which vLLM passes only once the object exists.
     """
-    claims = (
-        get_quantization_config(name).override_quantization_method(quantization, None, hf_config=hf_config)
-        for name in _OVERRIDES
-    )
-    name = next(filter(None, claims), quantization["quant_method"])
+    name = native_name(quantization, hf_config)
     if name not in get_args(QuantizationMethods):
         raise CheckpointError(f"vLLM knows no quant_method {name!r}. Restore the model's own quantization config.")
     native = get_quantization_config(name).from_config(quantization)
     native.online_quantization_config = config.online_quantization_config
     config.__class__, config.__dict__ = type(native), vars(native)
     config.maybe_update_config(model, hf_config=hf_config, revision=revision)
+
+
+@functools.cache
+def keep_nvfp4_fusions() -> None:
+    """vLLM fuses the other layers' activation and NVFP4 quantizer only if the method has one of its own names."""
+    is_nvfp4 = ModelConfig.is_nvfp4_quantized
+
+    def as_without_the_flag(self: Any) -> bool:
+        quantization = self.model_arch_config.quantization_config
+        if self.quantization == NAME and quantization and "quant_method" in quantization:
+            self = copy.copy(self)
+            self.quantization = native_name(quantization, self.hf_config)
+        return is_nvfp4(self)
+
+    ModelConfig.is_nvfp4_quantized = as_without_the_flag
 
 
 def side_file(model: str, revision: str | None) -> Json:
@@ -63,10 +87,14 @@ def is_fp4_method(build: Callable[[], Any]) -> bool:
         return re.search(r"(?i)fp4|ocp_mx", type(build()).__name__) is not None
 
 
-def weight_mapper(config: Any, transform: Callable[[Any], Any]) -> Any:
-    """The config's own mapper, and then `transform` on the stream of (checkpoint name, tensor)."""
-    own = inspect.getattr_static(type(config), "get_checkpoint_weight_mapper").__get__(config)
-    return own() | WeightsMapper(weights_transforms=[transform])
+def then_transform(mapper: Any, transform: Callable[[Any], Any]) -> Any:
+    """`mapper`, and then `transform` on the stream of (checkpoint name, tensor)."""
+    return mapper | WeightsMapper(weights_transforms=[transform])
+
+
+def stored_intermediate(moe: Any) -> int:
+    """The checkpoint's intermediate size. Some models pad it, so that each of many ranks has enough."""
+    return moe.intermediate_size_per_partition_unpadded * moe.tp_size
 
 
 def layout_of(layer: Any) -> LayerLayout:
@@ -76,7 +104,7 @@ def layout_of(layer: Any) -> LayerLayout:
         layer.layer_name,
         moe.num_logical_experts,
         moe.hidden_dim,
-        moe.intermediate_size,
+        stored_intermediate(moe),
         moe.is_act_and_mul,
         (gate, layer.ckpt_up_proj_name or gate, down),
         moe.has_bias,
@@ -135,6 +163,29 @@ def add_loading_ports(layer: Any, receive: Callable[[str, int, str, torch.Tensor
             if suffix in SUFFIXES and SUFFIXES[suffix].role is Role.SCALES:
                 port.quant_method = "block"  # type: ignore[attr-defined]  # transposed along with the codes
             layer.register_parameter(f"{stem}_{suffix}", port)
+
+
+def ask_for_the_data(tensor: torch.Tensor) -> None:
+    """A weight transfer first traces the loaders on data-free tensors, to plan plain copies in their place.
+
+    It would never deliver a tensor that nothing read. One that is written by anything but `copy_`, it hands to the
+    loaders each time.
+    """
+    if isinstance(tensor, TraceTensor):
+        torch.empty(0, dtype=tensor.dtype, device="cpu").resize_as_(tensor)
+
+
+def accept_other_ports(model_config: Any) -> None:
+    """A direct reload demands the parameters that the start loaded, but 16-bit weights come through other ports.
+
+    It excuses those that sleep preserves, and since ports hold nothing, sleep may as well.
+    """
+    packed_only = [
+        suffix for suffix, meaning in SUFFIXES.items() if suffix != "weight" and meaning.role is not Role.BIAS
+    ]
+    patterns = [f"*.{stem}_{suffix}" for stem in ("w13", "w2") for suffix in packed_only]
+    preserved = model_config.sleep_preserve_parameter_names
+    model_config.sleep_preserve_parameter_names = list(dict.fromkeys([*preserved, *patterns]))
 
 
 def call_after_reload(layer: Any, hook: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_ep_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
@@ -16,9 +17,10 @@ from fp4_moe_kernels.experts import check_sizes
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.collector import Collector, Share
-from fp4_moe_plugin.checkpoint.config import Declaration
-from fp4_moe_plugin.checkpoint.dialect import LayerKey, layer_key
+from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration
+from fp4_moe_plugin.checkpoint.dialect import LayerKey, Role, layer_key
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
+from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS
 from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.options import Options, choose_activations
@@ -26,27 +28,30 @@ from fp4_moe_plugin.serving import expert_parallel, internals
 
 logger = init_logger("vllm.fp4_moe")
 
-# By (id of the quantization config, layer): a draft model has a config of its own.
-_METHODS: "weakref.WeakValueDictionary[tuple[int, LayerKey | None], Fp4MoeMethod]" = weakref.WeakValueDictionary()
+# By (takeover, layer): a draft model may have a takeover of its own.
+_METHODS: "weakref.WeakValueDictionary[tuple[str, LayerKey | None], Fp4MoeMethod]" = weakref.WeakValueDictionary()
 
 
 class Fp4MoeMethod(FusedMoEMethodBase):
     """vLLM routes, runs the shared experts and reduces across ranks; this gives the rank's weighted sum.
 
-    Under the plugin's exchange it also dispatches the tokens and combines the results.
+    Between data-parallel ranks it also moves the tokens, once they are routed: a router may need what only a
+    token's own rank has, such as its id.
     """
 
     supports_eplb = True
     topk_indices_dtype = torch.int32
 
-    def __init__(self, moe: Any, declaration: Declaration, all2all_backend: str | None) -> None:
+    def __init__(self, moe: Any, declaration: Declaration, all2all_backend: str | None, takeover: str) -> None:
         super().__init__(moe)
         config = get_current_vllm_config()
         self.options = Options.from_additional_config(config.additional_config)
         _refuse_conflicts(config, moe)
         check_sizes(moe.num_local_experts, moe.hidden_dim, moe.intermediate_size_per_partition, moe.experts_per_token)
         self.declaration, self.activation = declaration, internals.activation_of(moe)
-        self.is_dummy = config.load_config.load_format == "dummy"
+        self.takeover = takeover
+        self.load_format = config.load_config.load_format
+        self.model_config = config.model_config
         self.uses_exchange = expert_parallel.uses_exchange(moe, self.options, all2all_backend)
         self.exchange: Exchange | None = None
         batch_limit = config.scheduler_config.max_num_batched_tokens
@@ -59,21 +64,22 @@ class Fp4MoeMethod(FusedMoEMethodBase):
     @property
     def supports_internal_mk(self) -> bool:
         """If so, vLLM does not gather and scatter the tokens itself."""
-        return self.uses_exchange
+        return self.moe.dp_size > 1 or self.moe.is_sequence_parallel
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
     ) -> tuple[int, int]:
-        return hidden_size, Share((), 0, self.moe.tp_size).width(self.moe.intermediate_size)
+        return hidden_size, Share((), 0, self.moe.tp_size).width(internals.stored_intermediate(self.moe))
 
     def create_weights(self, layer: Any, **_sizes: Any) -> None:
         self.layer, self.device = weakref.proxy(layer), torch.empty(0).device
         self.experts: Fp4Experts | None = None
-        self.tensors_of_a_load = 0
+        self.tensors_of_an_update = 0
+        self.failed_update: str | None = None
         self.collector = self._new_collector()
         internals.add_loading_ports(layer, self.receive)
         internals.call_after_reload(layer, lambda: self.process_weights_after_loading(self.layer))
-        _METHODS[id(layer.quant_config), layer_key(layer.layer_name)] = self
+        _METHODS[self.takeover, layer_key(layer.layer_name)] = self
 
     def _new_collector(self) -> Collector:
         layout, share = internals.layout_of(self.layer), internals.share_of(self.layer)
@@ -81,51 +87,92 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         return Collector(layout, self.declaration, self.device, share, quantizer)
 
     def receive(self, projection: str, expert: int, suffix: str, tensor: Tensor) -> bool:
+        """One projection of one expert. False if it is another rank's."""
+        if not self._admit(suffix, tensor):
+            return True
         is_local = self.collector.add(projection, expert, suffix, tensor)
         self._finish_a_whole_update()
         return is_local
 
     def receive_stored(self, label: str, name: ExpertName, tensor: Tensor, stacking: Stacking) -> None:
-        self.collector.add_stored(label, name, tensor, stacking)
-        self._finish_a_whole_update()
+        if self._admit(name.suffix, tensor):
+            self.collector.add_stored(label, name, tensor, stacking)
+            self._finish_a_whole_update()
+
+    def _admit(self, suffix: str, tensor: Tensor) -> bool:
+        """Whether to collect this tensor. An update in 16 bits is quantized to the running format."""
+        if tensor.is_meta:
+            internals.ask_for_the_data(tensor)
+            return False
+        if self.experts is None or suffix not in SUFFIXES:
+            return True
+        role = SUFFIXES[suffix].role
+        if role is Role.CODES and tensor.dtype in WIDE_FLOATS and not self.collector.quantizer:
+            self.collector.quantizer = loading_quantizer(self.device, self.experts.weight_format)
+            internals.accept_other_ports(self.model_config)
+        return role is not Role.INPUT or _is_static(self.experts.activations)
 
     def _finish_a_whole_update(self) -> None:
-        """A reload takes effect layer by layer, so that it never holds a second copy of the model."""
-        if len(self.collector) == self.tensors_of_a_load > 0:
+        """An update takes effect layer by layer, so that it never holds a second copy of the model."""
+        if 0 < self.tensors_of_an_update <= len(self.collector) and not self.collector.problems(self._needs_inputs()):
             self.process_weights_after_loading(self.layer)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if self.experts is not None and not len(self.collector):
-            return
-        count, (experts, reason) = len(self.collector), self._build(layer)
-        self.tensors_of_a_load, self.collector = count, self._new_collector()
-        if self.experts is None:
-            self.experts = layer.fp4_experts = experts
-            if self.uses_exchange:
-                format = experts.token_format(layer.top_k)
-                self.exchange = expert_parallel.exchange_for(layer, format, self.capacity, self.device, self.options)
-            self._announce(experts, reason)
-            internals.exempt_from_layerwise_reload(layer)
-        elif repr(experts) == repr(self.experts):
-            self.experts.load_state_dict(experts.state_dict())  # in place, since CUDA graphs hold the addresses
-        else:
-            raise InputError(
-                f"The new weights of {layer.layer_name} are {experts.extra_repr()}, and the running ones "
-                f"{self.experts.extra_repr()}. Restart the server to change formats."
-            )
+    def _needs_inputs(self) -> bool:
+        """Whether an update must bring static input scales."""
+        return self.experts is not None and _is_static(self.experts.activations)
 
-    def _build(self, layer: Any) -> tuple[Fp4Experts, str]:
-        """The experts, and why their activations have the format that they do."""
-        scheme, target = self.declaration.scheme(layer.layer_name), target_of(self.device, self.options.backend)
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.experts is None:
+            self._start(layer)
+        elif len(self.collector):
+            try:
+                self._update(layer, self.experts)
+                self.failed_update = None
+            except InputError as error:  # other layers may have their new weights already
+                self.failed_update = str(error)
+                raise
+        self.collector = self._new_collector()
+
+    def _start(self, layer: Any) -> None:
+        scheme = self.declaration.scheme(layer.layer_name)
         scheme = replace(scheme, weights=self.collector.format or scheme.weights)
+        target = target_of(self.device, self.options.backend)
         activations, reason = choose_activations(self.options.activations, scheme, target)
-        if self.is_dummy and not len(self.collector):
+        if len(self.collector):
+            weights = self.collector.finish(_is_static(activations), self.moe.in_dtype)
+        elif self.load_format == "dummy":
             weights = self._dummy_weights(scheme.weights)
         else:
-            weights = self.collector.finish(activations.startswith("nvfp4_static"), self.moe.in_dtype)
+            raise InputError(
+                f"No tensor of {layer.layer_name} was loaded, with --load-format {self.load_format}. "
+                "fp4_moe needs the checkpoint's own safetensors: run fp4-moe check on it."
+            )
+        self.experts = layer.fp4_experts = self._build(layer, weights, activations)
+        per_projection = 3 if weights.format == "nvfp4" else 2  # codes, block scales, and NVFP4's global scale
+        per_expert = sum(per_projection + (part.bias is not None) for part in weights.projections.values())
+        self.tensors_of_an_update = weights.num_experts * per_expert
+        if self.uses_exchange:
+            format = self.experts.token_format(layer.top_k)
+            self.exchange = expert_parallel.exchange_for(layer, format, self.capacity, self.device, self.options)
+        self._announce(self.experts, reason)
+        internals.exempt_from_layerwise_reload(layer)
+
+    def _update(self, layer: Any, running: Fp4Experts) -> None:
+        collector, self.collector = self.collector, self._new_collector()  # so that a retry starts afresh
+        weights = collector.finish(self._needs_inputs(), self.moe.in_dtype)
+        experts = self._build(layer, weights, running.activations)
+        if repr(experts) != repr(running) or experts.state_dict().keys() != running.state_dict().keys():
+            raise InputError(
+                f"The new weights of {layer.layer_name} ({experts.extra_repr()}) differ in format or biases from the "
+                f"running ones ({running.extra_repr()}). Restart the server to change those."
+            )
+        running.load_state_dict(experts.state_dict())  # in place, since CUDA graphs hold the addresses
+
+    def _build(self, layer: Any, weights: ExpertWeights, activations: str) -> Fp4Experts:
+        target = target_of(self.device, self.options.backend)
         max_tokens = self.max_tokens if target.is_gpu else None  # the interpreter compiles nothing
         num_ids = None if layer.expert_map is None else len(layer.expert_map)
-        experts = Fp4Experts(
+        return Fp4Experts(
             weights,
             activations,
             activation=self.activation,
@@ -135,7 +182,6 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             weights_inputs=layer.apply_router_weight_on_input,
         )
-        return experts, reason
 
     def _announce(self, experts: Fp4Experts, reason: str) -> None:
         source = self.declaration.dialect.name if self.declaration.dialect else "quantized at load"
@@ -164,15 +210,26 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         assert self.experts is not None
+        if self.failed_update is not None:
+            raise RuntimeError(f"A weight update failed halfway, so answers would be wrong: {self.failed_update}")
         if self.exchange is not None:
             return self.exchange(self.experts, x, topk_weights, topk_ids, internals.largest_batch(self.moe))
+        if self.supports_internal_mk:
+            group, is_split = get_ep_group(), self.moe.is_sequence_parallel
+            x, topk_weights, topk_ids = group.dispatch(x, topk_weights, topk_ids, is_sequence_parallel=is_split)
+            share = self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
+            return group.combine(share, is_sequence_parallel=is_split)
         return self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
 
 
-def deliver_stacked(config: Any, name: str, tensor: Tensor, transposed: bool, interleaved: bool) -> bool:
+def _is_static(activations: str) -> bool:
+    return activations.startswith("nvfp4_static")
+
+
+def deliver_stacked(takeover: str, name: str, tensor: Tensor, transposed: bool, interleaved: bool) -> bool:
     """Take a tensor under its checkpoint name, if it is an expert's and its layer is ours and on this rank."""
     parsed = parse(name)
-    if parsed is None or (method := _METHODS.get((id(config), layer_key(parsed.layer)))) is None:
+    if parsed is None or (method := _METHODS.get((takeover, layer_key(parsed.layer)))) is None:
         return False
     method.receive_stored(name, parsed, tensor, Stacking(transposed, interleaved))
     return True
@@ -184,6 +241,10 @@ def _refuse_conflicts(config: Any, moe: Any) -> None:
     for conflict, remedy in (
         (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend} picks other kernels for the experts"),
         (moe.is_lora_enabled, "--enable-lora would need LoRA on the experts"),
+        (
+            "sharded" in config.load_config.load_format,
+            f"--load-format {config.load_config.load_format} reads weights that were laid out for other kernels",
+        ),
         (
             offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             "offloading to the CPU would not reach the experts",

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -26,6 +27,7 @@ from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint, read_json
 from fp4_moe_plugin.checkpoint.names import usual_name
 from fp4_moe_plugin.checkpoint.values import is_finite
 from fp4_moe_plugin.errors import CheckpointError, InputError, LayoutError
+from fp4_moe_plugin.serving.method import Fp4MoeMethod
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -37,7 +39,7 @@ def watch_the_load() -> None:
     for frame, _ in traceback.walk_stack(None):
         loader = frame.f_locals.get("self") if frame.f_code.co_name == "load_model" else None
         if isinstance(loader, BaseModelLoader):
-            if "load_weights" not in vars(loader) and loader.load_config.load_format != "dummy":
+            if "load_weights" not in vars(loader):
                 loader.load_weights = functools.partial(_load_and_check, loader)
             return
 
@@ -47,6 +49,11 @@ def _load_and_check(loader: Any, model: nn.Module, model_config: Any) -> None:
     if reason := why_unservable({"model_type": model_config.hf_config.model_type}):
         raise InputError(f"{reason}. Serve it without fp4_moe.")
     is_draft = model_config.runner_type == "draft"
+    if not is_draft:
+        _require_a_layer(model)
+    if loader.load_config.load_format == "dummy":
+        loader.load_weights(model, model_config)
+        return
     audit = None if is_draft else _audit_of(loader, model, model_config)
     is_verified = False
     if audit:
@@ -74,6 +81,20 @@ def _load_and_check(loader: Any, model: nn.Module, model_config: Any) -> None:
         if not audit:
             embeddings = _embeddings(model) if is_draft else set()
             refuse(f"{name} holds NaN or infinity" for name in loaded if name not in embeddings)
+
+
+def _require_a_layer(model: nn.Module) -> None:
+    """Some models choose their experts' kernels themselves, and never ask the quantization config."""
+    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    if any(isinstance(layer.quant_method, Fp4MoeMethod) for layer in layers):
+        return
+    if get_pp_group().world_size > 1:  # the other stages may have them
+        logger.warning("fp4_moe serves no layer of this pipeline stage.")
+        return
+    raise InputError(
+        f"fp4_moe would serve no layer: vLLM's {type(model).__name__} keeps its experts on its own kernels, or the "
+        "config excludes them all. Serve this model without --quantization fp4_moe."
+    )
 
 
 def _audit_of(loader: Any, model: nn.Module, model_config: Any) -> Audit | None:

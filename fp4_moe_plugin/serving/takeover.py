@@ -1,7 +1,8 @@
 """Giving the routed experts to the plugin, and every other layer to vLLM's own method for the checkpoint."""
 
 import functools
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,34 +31,56 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
         )
     if quantization is not None:
         internals.become_native_config(config, quantization, model, hf_config, revision)
-    hooks = _Hooks(config, declaration, internals.named_all2all_backend())
-    config.get_quant_method = hooks.get_quant_method
-    if hf_config.model_type in vllm_stacked_experts.MODEL_TYPES:
-        config.get_checkpoint_weight_mapper = functools.partial(hooks.get_diverting_mapper, hf_config.model_type)
+        internals.keep_nvfp4_fusions()
+    config.fp4_moe = _Takeover(declaration, hf_config.model_type, internals.named_all2all_backend())
+    config.__class__ = _taken_over(type(config))
 
 
-@dataclass(eq=False)
-class _Hooks:
-    """Its methods replace the config's own. They must pickle, since vLLM spawns its workers."""
+@dataclass(frozen=True)
+class _Takeover:
+    """What the plugin knows of a model. `key` stays the same in every copy of its config."""
 
-    config: Any
     declaration: Declaration
+    model_type: str
     all2all_backend: str | None
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        def native() -> Any:
-            return type(self.config).get_quant_method(self.config, layer, prefix)
 
-        if not isinstance(layer, RoutedExperts):
-            return native()
-        startup.watch_the_load()
-        if self.declaration.dialect is None or internals.is_fp4_method(native):
-            return Fp4MoeMethod(layer.moe_config, self.declaration, self.all2all_backend)
-        logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)
-        return native()
+@functools.cache
+def _taken_over(native: Any) -> type:
+    """A subclass of one of vLLM's configs, under the same name.
 
-    def get_diverting_mapper(self, model_type: str) -> Any:
-        deliver = functools.partial(deliver_stacked, self.config)
-        return internals.weight_mapper(
-            self.config, functools.partial(vllm_stacked_experts.divert_experts, model_type, deliver)
-        )
+    Model code copies configs and edits the copies, so these must be methods, which see the copy that is asked.
+    """
+
+    class TakenOver(native):
+        def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+            startup.watch_the_load()
+            own_method = functools.partial(super().get_quant_method, layer, prefix)
+            if not isinstance(layer, RoutedExperts):
+                return own_method()
+            takeover = self.fp4_moe
+            if takeover.declaration.dialect is None or internals.is_fp4_method(own_method):
+                return Fp4MoeMethod(layer.moe_config, takeover.declaration, takeover.all2all_backend, takeover.key)
+            logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)
+            return own_method()
+
+        def get_checkpoint_weight_mapper(self) -> Any:
+            mapper = super().get_checkpoint_weight_mapper()
+            takeover = self.fp4_moe
+            if takeover.model_type not in vllm_stacked_experts.MODEL_TYPES:
+                return mapper
+            deliver = functools.partial(deliver_stacked, takeover.key)
+            divert = functools.partial(vllm_stacked_experts.divert_experts, takeover.model_type, deliver)
+            return internals.then_transform(mapper, divert)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            """vLLM pickles its config for the workers that it spawns."""
+            return _empty_config, (native,), vars(self)
+
+    TakenOver.__name__ = native.__name__
+    return TakenOver
+
+
+def _empty_config(native: type) -> Any:
+    return object.__new__(_taken_over(native))

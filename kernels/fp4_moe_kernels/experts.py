@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
 GEMMS = ("auto", "portable")
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+_ENCODING_BYTES = 64
 
 
 class Fp4Experts(nn.Module):
@@ -71,6 +73,10 @@ class Fp4Experts(nn.Module):
         else:
             self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
         self.input_types = self.layer.input_types
+        encoding = f"{weights.format} weights, {format.name} activations, the {self.kernel} kernel".ljust(
+            _ENCODING_BYTES
+        )
+        self.register_buffer("encoding", torch.tensor(list(encoding.encode()), dtype=torch.uint8, device=self.device))
 
     @property
     def kernel(self) -> str:
@@ -132,9 +138,25 @@ class Fp4Experts(nn.Module):
                     "Move the input, or load the experts on its device."
                 )
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Other formats and kernels encode the same weights in other bytes, often of the very same shape."""
+        if any(name.startswith(prefix) for name in state):
+            ours = _text(self.get_buffer("encoding"))
+            theirs = _text(state[f"{prefix}encoding"]) if f"{prefix}encoding" in state else "something unknown"
+            if theirs != ours:
+                raise ValueError(
+                    f"This state is encoded for {theirs}, but these experts for {ours}. "
+                    "Build them from the checkpoint's weights instead."
+                )
+        super()._load_from_state_dict(state, prefix, *arguments)
+
     def _apply(self, fn, recurse=True):  # type: ignore[no-untyped-def]
         """Encoded weights suit one device, and `.half()` would round their scales: leave them as they are."""
         return self
+
+
+def _text(encoding: Tensor) -> str:
+    return bytes(encoding.tolist()).decode().rstrip()
 
 
 def best_gemm(target: Target, weights: Format, activations: Format, choice: str = "auto") -> GroupedGemm:

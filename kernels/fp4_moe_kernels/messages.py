@@ -34,15 +34,21 @@ def unpack_messages(
     messages: Tensor,
     *,
     global_scale: float | Tensor | None = None,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> Quantized:
-    """Payload, scales in the format's layout, and row scales. `dtype` is that of an unquantized payload.
+    """Payload, scales in the format's layout, and row scales.
 
-    `format.expert_ids` and `format.source_indices` read the trailer.
+    A message holds neither the `dtype` of a `bf16` payload nor the `global_scale` of `nvfp4_static`, so those formats
+    need what the sender used. `format.expert_ids` and `format.source_indices` read the trailer.
     """
     if messages.dtype != torch.uint8 or messages.shape[1:] != (format.msg_size,):
         raise ValueError(f"Expected uint8 [messages, {format.msg_size}], not {messages.dtype} {list(messages.shape)}.")
+    if format.spec.element is None and dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError("A message does not say whether its tokens are BF16 or FP16. Give the sender's dtype.")
+    if format.spec.row_scale == "static" and global_scale is None:
+        raise ValueError("A message of nvfp4_static does not hold its global scale. Give the sender's global_scale.")
+    dtype = dtype or torch.bfloat16
     scale = static_multiplier(format.spec, global_scale, messages.device)
     out = allocate_rows(
         format, len(messages), round_up(len(messages), format.layout.band), scale, dtype, messages.device

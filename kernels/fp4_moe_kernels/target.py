@@ -30,7 +30,9 @@ class Target:
 
     @property
     def has_fp4_cores(self) -> bool:
-        return self.capability >= 100
+        """That Triton can use. On sm_121, releases before 3.8 fail to compile their product, or emulate it."""
+        triton_release = tuple(int(part) for part in triton.__version__.split(".")[:2])
+        return self.capability >= 100 and (self.capability != 121 or triton_release >= (3, 8))
 
 
 def target_of(device: torch.device, backend: str = "auto") -> Target:

@@ -7,7 +7,7 @@ import torch
 
 from fp4_moe_kernels import SWIGLU_OAI, Activation, TokenFormat
 from support import sass
-from support.offline import GPUS, Case, compile_layer, compile_wire
+from support.offline import GPUS, Case, cache_keys_of, compile_layer, compile_wire, offsets_after_a_small_layer
 
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
 MIXTRAL = {"hidden": 4096, "intermediate": 14336, "experts": 8, "top_k": 2, "weights": "nvfp4"}
@@ -15,6 +15,7 @@ GPT_OSS = {"hidden": 2880, "intermediate": 2880, "experts": 128, "top_k": 4, "we
            "activation": SWIGLU_OAI, "bias": True}  # fmt: skip
 NEMOTRON = {"hidden": 2688, "intermediate": 1856, "experts": 128, "top_k": 6, "weights": "nvfp4",
             "activation": Activation("relu2", gated=False)}  # fmt: skip
+BLACKWELLS = ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121")
 
 
 def name(case):
@@ -79,8 +80,10 @@ def test_the_hazard_check_sees_a_hazard():
 @pytest.mark.parametrize(
     "case",
     [
-        Case(gpu, **shape, activations=activations)
-        for gpu in ("sm_100", "sm_120")
+        pytest.param(
+            Case(gpu, **shape, activations=activations), marks=() if gpu in ("sm_100", "sm_120") else pytest.mark.slow
+        )
+        for gpu in BLACKWELLS
         for shape, activations in ((QWEN, "nvfp4"), (GPT_OSS, "mxfp4"), (GPT_OSS | {"hidden": 3072}, "mxfp8"))
     ],
     ids=name,
@@ -88,7 +91,7 @@ def test_the_hazard_check_sees_a_hazard():
 def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
     gemms = gemms_of(compiler, case)
     assert {gemm.plan.tile_rows for gemm in gemms} == {16, 32, 64, 128}
-    opcode = r"tcgen05\.mma" if case.gpu == "sm_100" else r"mma\.sync"
+    opcode = r"tcgen05\.mma" if case.gpu < "sm_120" else r"mma\.sync"
     kind = {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4(nvf4)?", "mxfp8": "mxf8f6f4"}[case.activations]
     for gemm in gemms:
         products = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S+", gemm.assembly)
@@ -140,3 +143,20 @@ def test_wire_kernels_compile_with_wide_loads_and_no_spills(compiler, gpu, forma
     if "handshake" in kernels:
         assert re.search(r"atom\S*\.sys\.release", kernels["handshake"].assembly)
         assert re.search(r"atom\S*\.sys\.acquire", kernels["handshake"].assembly)
+
+
+@pytest.mark.parametrize("gpu", ["sm_103", "sm_110", "sm_121"])
+def test_the_other_blackwells_compile_a_token(compiler, gpu):
+    gemms = gemms_of(compiler, Case(gpu, **QWEN, activations="nvfp4"), [1])
+    assert ["mxf4nvf4.block_scale" in gemm.assembly for gemm in gemms] == [True, True]
+
+
+def test_on_amd_weights_over_2_gib_get_a_kernel_of_their_own(compiler):
+    assert compiler(offsets_after_a_small_layer, Case("gfx950", **QWEN, activations="bf16")) == [True, False]
+
+
+def test_a_change_to_any_source_file_gives_new_kernels(compiler):
+    case = Case("sm_80", 128, 128, 2, 1, "nvfp4", "bf16")
+    first, again, changed = (compiler(cache_keys_of, case, digest) for digest in ("one", "one", "another"))
+    assert first == again
+    assert first and not first & changed

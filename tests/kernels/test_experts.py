@@ -9,7 +9,7 @@ from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts, Usage
 from fp4_moe_kernels import experts as experts_module
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
-from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, find_fault
+from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, find_fault, require_close
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.hopper import HopperGemm
@@ -153,3 +153,31 @@ def test_bad_calls_are_explained():
     ):
         with pytest.raises(ValueError, match=message):
             experts(*call)
+
+
+@pytest.mark.parametrize("other", [{"activations": "fp8"}, {"activations": "nvfp4"}, {"backend": "torch"}])
+def test_a_state_in_another_encoding_is_refused_before_anything_changes(other):
+    weights = make_weights()
+    model, batch = torch.nn.Sequential(Fp4Experts(weights)), make_batch(weights, 2)
+    before = model[0](*batch)
+    with pytest.raises(ValueError, match=r"This state is encoded for nvfp4 weights, .* but these experts for"):
+        model.load_state_dict(torch.nn.Sequential(Fp4Experts(make_weights(seed=1), **other)).state_dict(), strict=False)
+    assert torch.equal(model[0](*batch), before)
+
+
+def test_the_self_check_notices_one_wrong_row_among_many_and_a_small_error_in_all():
+    want = torch.randn(1000, 64, generator=torch.Generator().manual_seed(0))
+    require_close("first", want.bfloat16(), want, slack=1)
+    one_row = want.clone()
+    one_row[7] *= 1.03
+    for got in (one_row, want * 1.008):
+        with pytest.raises(KernelMismatchError):
+            require_close("first", got, want, slack=1)
+
+
+@pytest.mark.parametrize(("release", "name"), [("3.6.0", "portable"), ("3.7.1", "portable"), ("3.10.0", "blackwell")])
+def test_sm_121_gets_its_fp4_cores_only_from_a_triton_that_can_use_them(monkeypatch, release, name):
+    monkeypatch.setattr("triton.__version__", release)
+    formats = FORMATS["nvfp4"], FORMATS["nvfp4"]
+    assert best_gemm(Target(True, 121), *formats).name == name
+    assert best_gemm(Target(True, 120), *formats).name == "blackwell"

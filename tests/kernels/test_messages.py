@@ -70,7 +70,10 @@ def test_round_trips_on_poisoned_memory(device, format, count, seed):
     assert format.source_indices(messages).tolist() == list(range(count))
     with poisoned_memory():
         packed = pack_messages(format, x.to(device), ids.to(device), global_scale=scale, backend="triton")
-        unpacked = [unpack_messages(format, packed, global_scale=scale, backend=name) for name in ("torch", "triton")]
+        unpacked = [
+            unpack_messages(format, packed, global_scale=scale, dtype=x.dtype, backend=name)
+            for name in ("torch", "triton")
+        ]
     assert torch.equal(packed.cpu(), messages)
     assert_same_bytes(*unpacked)
     if format.format == "bf16":
@@ -156,3 +159,14 @@ def test_the_arena_lies_behind_the_messages():
 def test_bad_formats_are_explained(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         TokenFormat(*arguments, **options)
+
+
+@pytest.mark.parametrize(("name", "lacking"), [("bf16", "dtype"), ("nvfp4_static", "global_scale")])
+def test_what_a_message_does_not_hold_is_not_guessed(name, lacking):
+    format = TokenFormat(name, hidden=32, top_k=1)
+    x = torch.full((1, 32), 1.5, dtype=torch.float16)
+    scale = {"global_scale": 8.0} if name == "nvfp4_static" else {}
+    messages = pack_messages(format, x, torch.zeros(1, 1, dtype=torch.int32), **scale)
+    with pytest.raises(ValueError, match=f"Give the sender's {lacking}"):
+        unpack_messages(format, messages)
+    assert torch.equal(unpack_messages(format, messages, dtype=x.dtype, **scale).dequantize(), x.float())

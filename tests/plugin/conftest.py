@@ -2,15 +2,19 @@ import functools
 import multiprocessing
 import os
 import random
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 
 from fp4_moe_plugin.cli import main
 from fp4_moe_plugin.serving import cpu
+from support import cuda_platform
 from support.checkpoints import make_tiny
 from support.families import make_family
+from support.processes import start_process
 from support.server import LOOPBACK
 
 
@@ -27,6 +31,17 @@ def engine():
         with mock.patch.dict(os.environ, LOOPBACK | cpu.ENVIRONMENT):
             pool.submit(int).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(scope="session")
+def cuda_engine():
+    """Likewise, on vLLM's CUDA platform."""
+    if torch.cuda.is_available():
+        pytest.skip("the server tests use this machine's real CUDA platform")
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler, to stand in for NVIDIA's driver library")
+    with start_process(LOOPBACK | cuda_platform.ENVIRONMENT) as pool:
+        yield lambda function, *arguments: pool.submit(cuda_platform.call, function, *arguments).result()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """The plugin on vLLM's CUDA platform, which is told that it has an H100. The experts run in the simulator."""
 
-import shutil
 from unittest import mock
 
 import pytest
@@ -8,34 +7,16 @@ import torch
 
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI
 from fp4_moe_plugin import load_experts
-from support import cuda_platform, oracle
+from support import oracle
 from support.cases import make_batch
 from support.checkpoints import edited
 from support.cuda_platform import describe_model, only_loopback
 from support.engine import load_error
 from support.families import FAMILIES, experts_of, make_family
-from support.processes import start_process
-from support.server import LOOPBACK
 
 pytestmark = pytest.mark.xdist_group("cuda_platform")
-ENVIRONMENT = {
-    "TRITON_INTERPRET": "0",
-    "FP4_MOE_CPU": "0",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_MLA_DISABLE": "1",  # no kernel for latent attention takes heads as small as the tiny models'
-}
 NVIDIA_CLASSES = ("qwen3_5_moe_text", "kimi_linear")  # vLLM has model code for them that only this platform uses
 SIMULATED = {"options": {"backend": "triton"}, "max_num_batched_tokens": 4, "max_num_seqs": 4, "enforce_eager": False}
-
-
-@pytest.fixture(scope="module")
-def cuda_engine():
-    if torch.cuda.is_available():
-        pytest.skip("the server tests use this machine's real CUDA platform")
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler, to stand in for NVIDIA's driver library")
-    with start_process(LOOPBACK | ENVIRONMENT) as pool:
-        yield lambda function, *arguments: pool.submit(cuda_platform.call, function, *arguments).result()
 
 
 @pytest.mark.parametrize(

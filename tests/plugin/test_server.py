@@ -1,16 +1,33 @@
 """A real `vllm serve` on each dialect, against Transformers in FP32 on the decoded weights."""
 
+import json
+import os
+import re
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
+import torch
 
 from fp4_moe_plugin.serving import cpu
 from support.checkpoints import HIDDEN, LAYERS
-from support.server import PROMPTS, serving, support_on_path, transformers_scores
+from support.server import LOOPBACK, PROMPTS, serving, support_on_path, transformers_scores
 
 pytestmark = pytest.mark.server
 TWO_RANKS = ("--tensor-parallel-size", "2")
 DATA_PARALLEL = ("--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1")
+ROUTING_SPY = ("--worker-extension-cls", "support.routing_spy.Spy")
+OFFLINE_SCRIPT = """
+import json, sys, vllm
+
+if __name__ == "__main__":
+    options = {"fp4_moe": {"activations": "bf16"}}
+    llm = vllm.LLM(sys.argv[1], quantization="fp4_moe", skip_tokenizer_init=True, additional_config=options)
+    settings = vllm.SamplingParams(max_tokens=1, logprobs=0, seed=0, detokenize=False)
+    answer = llm.generate({"prompt_token_ids": json.loads(sys.argv[2])}, settings)[0].outputs[0]
+    print("\\nanswer", json.dumps([answer.token_ids[0], answer.cumulative_logprob]))
+"""
 
 
 def assert_scores_match(server, twin, typical=0.03):
@@ -64,7 +81,7 @@ def test_gpt_oss_with_expert_parallelism(tiny, tmp_path):
     model = tiny("gpt-oss")
     with serving(model.folder, tmp_path / "log", *TWO_RANKS, "--enable-expert-parallel") as server:
         assert_scores_match(server, model.twin)
-    assert "activations bf16 (the checkpoint is weight-only), kernel torch" in server.log.read_text()
+    assert "activations bf16 (the checkpoint is weight-only), kernel cpu" in server.log.read_text()
 
 
 @pytest.mark.parametrize("dispatch", ["auto", pytest.param("one_sided", marks=pytest.mark.slow)])
@@ -90,6 +107,32 @@ def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, t
     assert sizes == {2 * 20 * 2 * HIDDEN: 4} | ({2 * 20 * (112 + 16): 4} if dispatch == "auto" else {})
 
 
+@pytest.mark.parametrize("flags", [(), pytest.param(TWO_RANKS, marks=pytest.mark.slow)], ids=["dp", "dp-tp"])
+def test_data_parallel_ranks_route_their_own_tokens_before_they_are_gathered(tiny, tmp_path, flags):
+    model, routing = tiny("modelopt"), tmp_path / "routing"
+    spy = support_on_path() | {"ROUTING_LOG": str(routing)}
+    flags = ("--data-parallel-size", "2", "--api-server-count", "1", *ROUTING_SPY, *flags)
+    with serving(model.folder, tmp_path / "log", *flags, environment=spy, activations="bf16") as server:
+        routing.write_text("")
+        server.generate(PROMPTS[:1], new_tokens=1)
+        rows = {int(line.removeprefix("rows ")) for line in routing.read_text().splitlines()}
+        assert_scores_match(server, model.twin)
+    assert max(rows) == len(PROMPTS[0])  # gathered, the idle rank's row would be among them
+
+
+def test_vllms_python_interface_needs_only_the_cpu_switch(tiny, tmp_path):
+    model, script = tiny("modelopt"), tmp_path / "script.py"
+    script.write_text(OFFLINE_SCRIPT)
+    environment = {name: value for name, value in os.environ.items() if name not in cpu.ENVIRONMENT}
+    command = [sys.executable, script, model.folder, json.dumps(PROMPTS[0])]
+    result = subprocess.run(
+        command, env=environment | LOOPBACK | {cpu.SWITCH: "1"}, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    token, score = json.loads(re.search("(?m)^answer (.*)", result.stdout)[1])
+    assert abs(score - transformers_scores(model.twin, torch.tensor([[*PROMPTS[0], token]]))[0, -1]) < 0.05
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [("--all2all-backend", "allgather_reducescatter"), TWO_RANKS], ids=["named", "tp"])
 def test_data_parallel_variants(tiny, tmp_path, flags):
@@ -112,20 +155,30 @@ def test_experts_move_under_load_balancing(tiny, tmp_path):
     model = tiny("modelopt")
     balancing = '{"num_redundant_experts": 2, "window_size": 2, "step_interval": 2, "use_async": false}'
     flags = (*TWO_RANKS, "--enable-expert-parallel", "--enable-eplb", "--eplb-config", balancing)
-    with serving(model.folder, tmp_path / "log", *flags, "--no-enable-prefix-caching", activations="bf16") as server:
+    flags += (*ROUTING_SPY, "--no-enable-prefix-caching")
+    spy = support_on_path() | {"ROUTING_LOG": str(tmp_path / "routing")}
+    with serving(model.folder, tmp_path / "log", *flags, environment=spy, activations="bf16") as server:
         for _ in range(3):
             assert_scores_match(server, model.twin)
     assert server.log.read_text().count("Rearranged experts") > 2
+    assert "moved" in (tmp_path / "routing").read_text()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dialect", "activations", "typical"),
-    [("modelopt", "bf16", 0.03), ("gpt-oss", "auto", 0.03), ("modelopt", "fp8", 0.1)],
+    ("dialect", "activations", "typical", "compiles"),
+    [
+        ("modelopt", "bf16", 0.03, False),
+        ("gpt-oss", "auto", 0.03, False),
+        ("modelopt", "fp8", 0.1, False),
+        ("modelopt", "bf16", 0.03, True),  # torch.compile, as vLLM runs by default
+    ],
 )
-def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical):
+def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical, compiles):
     model = tiny(dialect)
-    flags = ("--attention-backend", "TRITON_ATTN", "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}')
+    flags = ["--attention-backend", "TRITON_ATTN"]
+    if not compiles:
+        flags += ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     with serving(
         model.folder, tmp_path / "log", *flags, gpu=True, environment=environment, activations=activations

@@ -19,6 +19,12 @@ from support.offline import GPUS
 from support.simulator.driver import install
 
 GPU = "sm_90"
+ENVIRONMENT = {
+    "TRITON_INTERPRET": "0",
+    "FP4_MOE_CPU": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_MLA_DISABLE": "1",  # no kernel for latent attention takes heads as small as the tiny models'
+}
 # What vLLM's compiled extension needs from NVIDIA's driver library.
 _DRIVER_CALLS = (
     "cuCtxGetCurrent",

@@ -65,7 +65,7 @@ def describe_config(folder, quantization):
     import pickle
 
     config = pickle.loads(pickle.dumps(configure(folder, quantization).quant_config))
-    return config and (type(config).__name__, "get_quant_method" not in vars(config))
+    return config and (type(config).__name__, "fp4_moe" not in vars(config))
 
 
 def reload_and_run(folder, new_folder, batch, mode):
@@ -100,7 +100,7 @@ def exchange_choice(folder, backend):
     from fp4_moe_plugin.options import Options
     from fp4_moe_plugin.serving.expert_parallel import uses_exchange
 
-    named = configure(folder, all2all_backend=backend).quant_config.get_quant_method.__self__.all2all_backend
+    named = configure(folder, all2all_backend=backend).quant_config.fp4_moe.all2all_backend
     try:
         return uses_exchange(SimpleNamespace(use_ep=True, dp_size=2, pcp_size=1), Options(), named)
     except ValueError as error:

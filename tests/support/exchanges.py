@@ -59,12 +59,15 @@ def check_round(exchange, rank, size, counts, routing="mixed", seed=0, shared=Fa
     outputs = torch.full((len(got.src_info), HIDDEN), torch.nan, dtype=torch.bfloat16)
     for index, group in enumerate(groups):
         sources = torch.cat([messages[0][:0], *(messages[sender][token][None] for sender, token, _ in group)])
-        assert_same_bytes(got.group(index), unpack_messages(plain, sources))
+        assert_same_bytes(got.group(index), unpack_messages(plain, sources, dtype=torch.bfloat16))
         factor = 10 if shared and index == 0 else 1 + rank * local + index - shared
         outputs[got.row_offsets[index] : got.row_offsets[index + 1]] = got.group(index).dequantize() * factor
 
     _, gates, ids = batches[rank]
-    known, decoded = (ids >= 0) & (ids < EXPERTS), unpack_messages(format, messages[rank]).dequantize()
+    known, decoded = (
+        (ids >= 0) & (ids < EXPERTS),
+        unpack_messages(format, messages[rank], dtype=torch.bfloat16).dequantize(),
+    )
     rows = (decoded[:, None] * ((1 + ids) * known)[..., None]).bfloat16()
     if weighted:
         want = (rows * gates.where(known, 0)[..., None]).sum(1) + 10 * shared * decoded

@@ -3,10 +3,12 @@
 Triton fixes interpreter or compiler when it is imported, so tests call this through the `compiler` fixture.
 """
 
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -41,7 +43,10 @@ GPUS = {
     "sm_89": Gpu(GPUTarget("cuda", 89, 32), 99 * 1024, 142),
     "sm_90": Gpu(GPUTarget("cuda", 90, 32), 227 * 1024, 132),
     "sm_100": Gpu(GPUTarget("cuda", 100, 32), 227 * 1024, 148),
+    "sm_103": Gpu(GPUTarget("cuda", 103, 32), 227 * 1024, 160),
+    "sm_110": Gpu(GPUTarget("cuda", 110, 32), 227 * 1024, 20),
     "sm_120": Gpu(GPUTarget("cuda", 120, 32), 99 * 1024, 188),
+    "sm_121": Gpu(GPUTarget("cuda", 121, 32), 99 * 1024, 48),
     "gfx950": Gpu(GPUTarget("hip", "gfx950", 64), 160 * 1024, 256),
 }
 
@@ -202,3 +207,26 @@ def compile_wire(gpu, format):
                 _handshake_kernel[(1,)](peers, peers, peers, 1, 1, 8, 1000, 32, num_warps=1)
             )
     return kernels
+
+
+def offsets_after_a_small_layer(case):
+    """Whether the first GEMM takes the codes by 32-bit offsets: for small weights, and then for 4 GiB of them."""
+    layer, run = build(case)
+    launch = schedule_for(layer.shape, 1, case.top_k, case.experts, case.dtype, None).first.launch
+    run(1)
+    layer.first.codes = torch.nn.Parameter(torch.empty(2**32, dtype=torch.uint8, device="meta"), requires_grad=False)
+    run(1)
+    arguments = [re.search(r"%codes_ptr: \S+ {[^}]*}", kernel.asm["ttir"])[0] for kernel in launch._compiled.values()]
+    return ["pointer_range = 32" in argument for argument in arguments]
+
+
+def cache_keys_of(case, digest):
+    """What Triton's disk cache would keep a layer's kernels under, were this the digest of the package's source."""
+    layer, run = build(case)
+    launches = launches_of(schedule_for(layer.shape, 1, case.top_k, case.experts, case.dtype, None))
+    for launch in launches:  # as in a new process
+        launch.kernel.hash = None
+        launch.kernel.device_caches.clear()
+    with mock.patch("fp4_moe_kernels.ops.launch.source_digest", return_value=digest):
+        run(1)
+    return {kernel.hash for launch in launches for kernel in launch._compiled.values()}

@@ -31,5 +31,8 @@ def has_gpu() -> bool:
 
 
 def platform() -> str | None:
-    """The `vllm.platform_plugins` entry point."""
-    return f"{__name__}.torch_platform.TorchPlatform" if os.environ.get(SWITCH) == "1" else None
+    """The `vllm.platform_plugins` entry point. The processes that vLLM then starts inherit its settings."""
+    if os.environ.get(SWITCH) != "1":
+        return None
+    os.environ.update(LOOPBACK | dict(os.environ) | ENVIRONMENT)
+    return f"{__name__}.torch_platform.TorchPlatform"

@@ -25,6 +25,17 @@ class TorchPlatform(CpuPlatform):
         return f"{__package__}.worker.Communicator"
 
     @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode  # that module asks for the platform as it is imported
+
+        super().apply_config_platform_defaults(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        if (model := vllm_config.model_config) is not None:
+            model.enforce_eager = True
+            if model.original_max_model_len is None:
+                model.original_max_model_len = -1  # as long as the KV cache allows
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         executor = parallel.distributed_executor_backend

@@ -17,7 +17,7 @@ from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
 from fp4_moe_kernels.backends.cpu import dense
-from fp4_moe_plugin.serving.cpu import bookkeeping, experts, sampling
+from fp4_moe_plugin.serving.cpu import balancing, bookkeeping, experts, sampling
 
 
 def replace_compiled_operations() -> None:
@@ -28,6 +28,7 @@ def replace_compiled_operations() -> None:
     linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
     _cpu_ops.causal_conv1d_weight_pack = lambda weight: weight
     layer_utils.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: dense.linear(x, weight, bias)
+    balancing.install()
     bookkeeping.install()
     experts.install()
     sampling.install()

@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime import JITFunction
+
+from fp4_moe_kernels.sources import source_digest
 
 
 class Launch:
@@ -11,19 +14,36 @@ class Launch:
 
     Triton's own dispatch inspects every argument and hashes the plan on each call. The layer's kernels
     specialize on no integer, and its tensors are all aligned to 16 bytes, so the argument types and the
-    device are enough to find the compiled code again.
+    device are enough to find the compiled code again. On AMD, Triton also specializes on whether each buffer
+    is small enough for 32-bit offsets.
     """
 
     def __init__(self, kernel: Any, plan: Any, options: dict[str, Any]) -> None:
         self.kernel, self.plan, self.options = kernel, plan, options
         self._compiled: dict[tuple[object, ...], Any] = {}
+        self._is_amd = False
 
     def __call__(self, programs: int, *args: Tensor | int | None) -> None:
-        key = (args[0].device, *[getattr(arg, "dtype", arg is None) for arg in args])  # type: ignore[union-attr]
-        if (compiled := self._compiled.get(key)) is not None:
+        if (compiled := self._compiled.get(self._key(args))) is not None:
             compiled[programs, 1, 1](*args, self.plan)
-        else:  # the interpreter returns None, and so comes here every time
-            self._compiled[key] = self.kernel[(programs,)](*args, self.plan, **self.options)
+            return
+        _key_on_all_sources(self.kernel)
+        compiled = self.kernel[(programs,)](*args, self.plan, **self.options)
+        if compiled is not None:  # the interpreter compiles nothing
+            self._is_amd = compiled.metadata.target.backend == "hip"
+            self._compiled[self._key(args)] = compiled
+
+    def _key(self, args: tuple[Any, ...]) -> tuple[object, ...]:
+        key = (args[0].device, *[getattr(arg, "dtype", arg is None) for arg in args])
+        if self._is_amd:
+            key += tuple(arg.untyped_storage().size() < 2**31 for arg in args if isinstance(arg, Tensor))
+        return key
+
+
+def _key_on_all_sources(kernel: Any) -> None:
+    """Triton's cache sees a plan's `repr`, but not the code of its properties."""
+    if isinstance(kernel, JITFunction) and not kernel.cache_key.endswith(source_digest()):
+        kernel.hash = kernel.cache_key + source_digest()
 
 
 LAUNCHES: dict[tuple[object, ...], Launch] = {}

@@ -1,15 +1,15 @@
 """The three ways in which this backend's code is compiled: entries, their helpers, and single operations."""
 
-import hashlib
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+from fp4_moe_kernels.sources import source_digest
 
 # The kernels allocate nothing. Without Numba's runtime, threads do not fight over the arrays' reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -18,21 +18,9 @@ inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 outlined = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
-def _source_digest() -> str:
-    here = Path(__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted([*here.glob("*.py"), *(here.parents[1] / "formats").glob("*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
 def entry(function: Callable[..., Any]) -> Any:
-    """A kernel that Python calls. It is compiled on first use, and kept on disk for this processor.
-
-    Numba notices a change only in the function's own file. So the name that it is kept under holds a digest of
-    all the code and constants that a kernel can contain.
-    """
-    function.__qualname__ += f"_{_source_digest()}"
+    """A kernel that Python calls. It is compiled on first use, and kept on disk for this processor and source."""
+    function.__qualname__ += f"_{source_digest()}"
     return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
 
 
