@@ -15,7 +15,7 @@ from fp4_moe_plugin.checkpoint.dialect import layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.skeleton import UnknownModel, class_and_config
+from fp4_moe_plugin.modeling.skeleton import Skeleton, UnknownModel, class_and_config
 
 
 def load_whole(checkpoint: Checkpoint) -> Any:
@@ -48,6 +48,7 @@ def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[Expert
 def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
     try:
         model_class, config = class_and_config(checkpoint.config)
+        Skeleton(checkpoint.config)  # names a setting that the model's code cannot take
     except UnknownModel as error:
         raise CheckpointError(
             f"{error}, and a checkpoint's own code is never run. "

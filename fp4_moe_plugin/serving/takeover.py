@@ -33,7 +33,7 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
         internals.become_native_config(config, quantization, model, hf_config, revision)
         internals.keep_nvfp4_fusions()
     config.fp4_moe = _Takeover(declaration, hf_config.model_type, internals.named_all2all_backend())
-    config.__class__ = _taken_over(type(config))
+    config.__class__ = _taken_over(config.__class__)
 
 
 @dataclass(frozen=True)

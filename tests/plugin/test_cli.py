@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from fp4_moe_plugin.cli import _spread_lists, main
+from support.checkpoints import edited
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,10 @@ def test_a_files_name_cannot_steer_the_terminal(cli, source, tmp_path):
     (shutil.copytree(source, tmp_path / "in") / "a\x1b[2Jb").touch()
     out, _ = cli("convert", tmp_path / "in", tmp_path / "out")
     assert "\x1b" not in out and r"a\x1b[2Jb" in out
+
+
+def test_a_setting_that_the_models_code_cannot_take_gets_one_line(cli, source, text, tmp_path):
+    model = edited(source, shutil.copytree(source, tmp_path / "model"), hidden_act="SILU")
+    _, error = cli("convert", model, tmp_path / "fp4", "--calibration", text)
+    assert "SILU" in error
+    assert "\n" not in error
