@@ -137,7 +137,7 @@ def _load_gpt_oss(layer: Any, weights: ExpertWeights, is_ours: bool) -> None:
         for field, suffix, name in (("codes", "blocks", "weight"), ("scales", "scales", "weight_scale"), ("bias",) * 3):
             tensor = torch.stack([getattr(part, field) for part in parts], 2).flatten(1, 2)
             if is_ours:
-                deliver_stacked(layer.quant_config, f"{_PREFIX}.{stored}_{suffix}", tensor, False, True)
+                deliver_stacked(layer.quant_method.takeover, f"{_PREFIX}.{stored}_{suffix}", tensor, False, True)
             else:
                 parameter = getattr(layer, f"{stem}_{name}")
                 parameter.weight_loader(parameter, tensor, f"{stem}_{name}", shard_id=None, expert_id=None)

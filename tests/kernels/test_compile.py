@@ -16,6 +16,7 @@ GPT_OSS = {"hidden": 2880, "intermediate": 2880, "experts": 128, "top_k": 4, "we
 NEMOTRON = {"hidden": 2688, "intermediate": 1856, "experts": 128, "top_k": 6, "weights": "nvfp4",
             "activation": Activation("relu2", gated=False)}  # fmt: skip
 BLACKWELLS = ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121")
+QUICK_BLACKWELLS = (("sm_100", "nvfp4"), ("sm_100", "mxfp8"), ("sm_120", "nvfp4"))
 
 
 def name(case):
@@ -37,10 +38,10 @@ def gemms_of(compiler, case, batches=None):
     "case",
     [
         Case("sm_90", **QWEN, activations="fp8"),
-        Case("sm_90", **QWEN, activations="nvfp4"),
+        pytest.param(Case("sm_90", **QWEN, activations="nvfp4"), marks=pytest.mark.slow),
         Case("sm_90", **QWEN, activations="bf16", dtype=torch.float16),
         Case("sm_90", **GPT_OSS, activations="bf16"),
-        Case("sm_90", **GPT_OSS, activations="fp8", ranks=2, exchange=True),
+        pytest.param(Case("sm_90", **GPT_OSS, activations="fp8", ranks=2, exchange=True), marks=pytest.mark.slow),
         Case("sm_90", **MIXTRAL, activations="fp8"),
         *(
             pytest.param(Case("sm_90", **shape, activations=activations, dtype=dtype), marks=pytest.mark.slow)
@@ -81,7 +82,8 @@ def test_the_hazard_check_sees_a_hazard():
     "case",
     [
         pytest.param(
-            Case(gpu, **shape, activations=activations), marks=() if gpu in ("sm_100", "sm_120") else pytest.mark.slow
+            Case(gpu, **shape, activations=activations),
+            marks=() if (gpu, activations) in QUICK_BLACKWELLS else pytest.mark.slow,
         )
         for gpu in BLACKWELLS
         for shape, activations in ((QWEN, "nvfp4"), (GPT_OSS, "mxfp4"), (GPT_OSS | {"hidden": 3072}, "mxfp8"))
@@ -104,10 +106,10 @@ def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
     "case",
     [
         Case("sm_80", **QWEN, activations="nvfp4:search"),
-        Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16),
+        pytest.param(Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16), marks=pytest.mark.slow),
         Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
         Case("sm_100", **GPT_OSS, activations="bf16"),
-        Case("sm_120", **GPT_OSS, activations="bf16"),
+        pytest.param(Case("sm_120", **GPT_OSS, activations="bf16"), marks=pytest.mark.slow),
         Case("gfx950", **QWEN, activations="mxfp4", ranks=2, exchange=True),
     ],
     ids=name,

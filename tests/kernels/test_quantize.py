@@ -190,7 +190,7 @@ def test_a_half_block_is_filled_with_zeros(run):
         ((2, 32), "mxfp4", {"global_scale": 2.0}, "no global scale"),
         ((2, 32), "nvfp4", {"global_scale": 0.0}, "positive"),
         ((2, 32), "nvfp4", {"global_scale": float("nan")}, "positive"),
-        ((2, 32), "nvfp4", {"backend": "cuda"}, "auto, triton, torch"),
+        ((2, 32), "nvfp4", {"backend": "cuda"}, "auto, triton, cpu, torch"),
     ],
 )
 def test_bad_arguments_are_explained(shape, format, options, message):

@@ -38,6 +38,7 @@ def assert_scores_match(server, twin, typical=0.03):
     assert errors.quantile(0.9) < 1.5 * typical
 
 
+@pytest.mark.slow
 def test_modelopt_with_a_shared_expert_on_the_triton_kernels(tiny, tmp_path):
     model = tiny("modelopt", model_type="qwen2_moe")
     with serving(model.folder, tmp_path / "log", activations="bf16", backend="triton") as server:
@@ -107,7 +108,8 @@ def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, t
     assert sizes == {2 * 20 * 2 * HIDDEN: 4} | ({2 * 20 * (112 + 16): 4} if dispatch == "auto" else {})
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(TWO_RANKS, marks=pytest.mark.slow)], ids=["dp", "dp-tp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), TWO_RANKS], ids=["dp", "dp-tp"])
 def test_data_parallel_ranks_route_their_own_tokens_before_they_are_gathered(tiny, tmp_path, flags):
     model, routing = tiny("modelopt"), tmp_path / "routing"
     spy = support_on_path() | {"ROUTING_LOG": str(routing)}

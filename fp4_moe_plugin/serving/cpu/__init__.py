@@ -34,5 +34,5 @@ def platform() -> str | None:
     """The `vllm.platform_plugins` entry point. The processes that vLLM then starts inherit its settings."""
     if os.environ.get(SWITCH) != "1":
         return None
-    os.environ.update(LOOPBACK | dict(os.environ) | ENVIRONMENT)
+    os.environ.update(LOOPBACK | ENVIRONMENT | dict(os.environ))
     return f"{__name__}.torch_platform.TorchPlatform"
