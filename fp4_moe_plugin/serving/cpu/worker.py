@@ -18,6 +18,8 @@ from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
 from fp4_moe_kernels.backends.cpu import dense
 from fp4_moe_plugin.serving.cpu import balancing, bookkeeping, experts, sampling
+from fp4_moe_plugin.serving.cpu.decode_attention import Settings
+from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
 
 
 def replace_compiled_operations() -> None:
@@ -38,6 +40,15 @@ class Worker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         replace_compiled_operations()
         super().__init__(*args, **kwargs)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """One token through the compiled kernels, so that no request waits for them to compile."""
+        token = torch.zeros(1, 1, 16, dtype=torch.bfloat16)
+        dense.linear(token, token[0])
+        one = torch.ones(1, dtype=torch.int32)
+        step = Step.of(torch.arange(2), one, torch.zeros(1, 1, dtype=torch.int32))
+        attend(token, token.new_zeros(1, 1, 1, 32), None, step, Settings(1.0, 0, 0.0), token.clone())
+        return super().compile_or_warm_up_model()
 
 
 class Communicator(CpuCommunicator):
