@@ -13,9 +13,8 @@ from fp4_moe_kernels.experts import best_gemm, check_sizes, cpu_kernel_for
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.audit import Audit
-from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout
 from fp4_moe_plugin.checkpoint.config import declaration_of, top_k_of
-from fp4_moe_plugin.checkpoint.dialect import Role, Scheme
+from fp4_moe_plugin.checkpoint.dialects.base import Role, Scheme
 from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings
@@ -24,8 +23,9 @@ from fp4_moe_plugin.checkpoint.structure import faults_of_experts
 from fp4_moe_plugin.checkpoint.values import non_finite
 from fp4_moe_plugin.display import table_lines
 from fp4_moe_plugin.errors import printable
-from fp4_moe_plugin.load import check_experts
-from fp4_moe_plugin.options import choose_activations
+from fp4_moe_plugin.loading.collector import Collector, LayerLayout
+from fp4_moe_plugin.loading.load import check_experts
+from fp4_moe_plugin.loading.options import choose_activations
 
 _TARGETS = {
     "Blackwell": Target(True, 100),

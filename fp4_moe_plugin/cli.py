@@ -38,7 +38,7 @@ def serve(context: typer.Context) -> None:
 
     It runs vllm serve with --quantization fp4_moe; with no GPU, on the CPU.
     """
-    from fp4_moe_plugin.serving.command import serve
+    from fp4_moe_plugin.serving.vllm.command import serve
 
     if not context.args:
         raise InputError("Give a model: fp4-moe serve MODEL [any flags of vllm serve].")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fp4_moe_kernels import Activation
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.families import KNOWN, family_of, known_activation
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import LayoutError

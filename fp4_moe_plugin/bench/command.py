@@ -16,7 +16,7 @@ from fp4_moe_plugin.bench.memory import require_room
 from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, note, plot_timings, timing_lines
 from fp4_moe_plugin.display import check_plot_path, results_stream
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 
 _GPU_SHAPES = ("qwen3-30b", "deepseek-tp8", "mixtral-8x7b", "gpt-oss-120b")
 _GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
@@ -45,7 +45,7 @@ def bench(
     os.environ.update(cpu.LOOPBACK | ({} if has_gpu else cpu.ENVIRONMENT))  # before Triton and vLLM are imported
     from fp4_moe_plugin.bench.shapes import parse_shape
     from fp4_moe_plugin.bench.timing import Machine
-    from fp4_moe_plugin.options import Options
+    from fp4_moe_plugin.loading.options import Options
 
     device = torch.device("cuda:0" if has_gpu else "cpu")
     chosen = {name: parse_shape(name, weights) for name in shapes or (_GPU_SHAPES if has_gpu else _CPU_SHAPES)}

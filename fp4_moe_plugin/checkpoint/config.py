@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_plugin.checkpoint import auto_round, compressed_tensors, deepseek, gpt_oss, modelopt, quark
-from fp4_moe_plugin.checkpoint.dialect import Dialect, Json, Scheme, Schemes, layer_key
+from fp4_moe_plugin.checkpoint.dialects import auto_round, compressed_tensors, deepseek, gpt_oss, modelopt, quark
+from fp4_moe_plugin.checkpoint.dialects.base import Dialect, Json, Scheme, Schemes, layer_key
 from fp4_moe_plugin.errors import CheckpointError
 
 # ModelOpt goes before DeepSeek, whose config it keeps when it requantizes that model.

@@ -13,7 +13,7 @@ from fp4_moe_kernels.formats.rows import Quantized
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint import validate
 from fp4_moe_plugin.checkpoint.config import SUFFIXES
-from fp4_moe_plugin.checkpoint.dialect import Json, Role
+from fp4_moe_plugin.checkpoint.dialects.base import Json, Role
 from fp4_moe_plugin.checkpoint.files import StoredTensor
 from fp4_moe_plugin.errors import CheckpointError
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fp4_moe_kernels import SWIGLU_OAI, Activation
 from fp4_moe_plugin.checkpoint.config import text_config
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 
 _FUNCTIONS = {
     "silu": "silu",

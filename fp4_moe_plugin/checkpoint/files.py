@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint.config import check_types, quantization_config
-from fp4_moe_plugin.checkpoint.dialect import IGNORE_LISTS, Json
+from fp4_moe_plugin.checkpoint.dialects.base import IGNORE_LISTS, Json
 from fp4_moe_plugin.errors import CheckpointError
 
 _WHOLE = "model.safetensors"

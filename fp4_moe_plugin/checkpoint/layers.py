@@ -8,13 +8,13 @@ from functools import cached_property
 
 from fp4_moe_kernels import Activation
 from fp4_moe_plugin.checkpoint import encodings
-from fp4_moe_plugin.checkpoint.collector import LayerLayout
 from fp4_moe_plugin.checkpoint.config import SUFFIXES, has_experts, is_gpt_oss, num_experts_of, text_config
-from fp4_moe_plugin.checkpoint.dialect import Json, layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import Json, layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS, is_packed
 from fp4_moe_plugin.errors import CheckpointError, LayoutError
+from fp4_moe_plugin.loading.collector import LayerLayout
 
 Entry = tuple[ExpertName, StoredTensor]
 Parts = dict[str, StoredTensor]  # a matrix's tensors, by suffix

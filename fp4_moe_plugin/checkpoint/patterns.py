@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from fp4_moe_plugin.checkpoint.dialect import IGNORE_LISTS, Json
+from fp4_moe_plugin.checkpoint.dialects.base import IGNORE_LISTS, Json
 from fp4_moe_plugin.errors import InputError
 
 _FROM_LAYER = re.compile(r"(?:^|\.)(layers\..*)")

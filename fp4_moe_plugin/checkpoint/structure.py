@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from fp4_moe_plugin.checkpoint import encodings, validate
 from fp4_moe_plugin.checkpoint.config import text_config
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
 from fp4_moe_plugin.checkpoint.findings import Findings, first_of
 from fp4_moe_plugin.checkpoint.layers import StoredLayer

@@ -17,13 +17,13 @@ from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.conventions import activation_of
-from fp4_moe_plugin.convert.gptq import gptq
 from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
-from fp4_moe_plugin.convert.rounding import global_scale_for, largest_size
-from fp4_moe_plugin.dense_moe import dense_moe, hidden_rows
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.hf_model import load_without_experts
-from fp4_moe_plugin.wide_products import WideProducts
+from fp4_moe_plugin.modeling.dense_moe import dense_moe, hidden_rows
+from fp4_moe_plugin.modeling.hf_model import load_without_experts
+from fp4_moe_plugin.modeling.wide_products import WideProducts
+from fp4_moe_plugin.rounding.gptq import gptq
+from fp4_moe_plugin.rounding.search import global_scale_for, largest_size
 
 _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range to spare
 _PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.convert.inventory import hub_name
 from fp4_moe_plugin.convert.settings import Settings
 from fp4_moe_plugin.errors import CheckpointError

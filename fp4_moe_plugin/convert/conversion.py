@@ -15,7 +15,7 @@ from fp4_moe_kernels.target import default_device
 from fp4_moe_plugin.audit import source_layers
 from fp4_moe_plugin.checkpoint.config import declaration_of, is_gpt_oss, quantization_config
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block, other_tensors
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.convert import output, passthrough
@@ -26,10 +26,10 @@ from fp4_moe_plugin.convert.exclusions import Modules
 from fp4_moe_plugin.convert.inventory import CARD, take_inventory
 from fp4_moe_plugin.convert.output import ConvertedExpert, Rounded
 from fp4_moe_plugin.convert.report import Earlier, Summary
-from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_expert
 from fp4_moe_plugin.convert.settings import Settings, choose_layers
 from fp4_moe_plugin.convert.side_files import side_files
 from fp4_moe_plugin.errors import CheckpointError, InputError
+from fp4_moe_plugin.rounding.search import WEIGHT_FORMATS, round_expert
 
 _ERROR_SAMPLE = 32  # the reported error is measured on every 32nd row
 

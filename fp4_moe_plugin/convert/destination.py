@@ -18,7 +18,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import DTYPES, read_json
 from fp4_moe_plugin.errors import InputError
 

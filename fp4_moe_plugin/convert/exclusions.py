@@ -8,8 +8,8 @@ Transformers' model, whose names may differ again (`block_sparse_moe.gate` is `m
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fp4_moe_plugin.checkpoint.collector import LayerLayout
 from fp4_moe_plugin.checkpoint.patterns import matches
+from fp4_moe_plugin.loading.collector import LayerLayout
 
 
 @dataclass(frozen=True)

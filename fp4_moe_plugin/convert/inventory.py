@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint, read_header, read_json
 from fp4_moe_plugin.checkpoint.names import parse
 from fp4_moe_plugin.errors import CheckpointError

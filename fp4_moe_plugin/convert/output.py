@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fp4_moe_kernels import Quantized
-from fp4_moe_plugin.checkpoint.collector import LayerLayout
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.convert.declarations import without_quantization
 from fp4_moe_plugin.convert.exclusions import Modules, names_to_ignore, patterns_to_exclude
-from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, as_compressed_tensors
 from fp4_moe_plugin.convert.settings import Settings
+from fp4_moe_plugin.loading.collector import LayerLayout
+from fp4_moe_plugin.rounding.search import WEIGHT_FORMATS, as_compressed_tensors
 
 
 @dataclass(frozen=True)

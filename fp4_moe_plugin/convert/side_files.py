@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from fp4_moe_plugin.checkpoint.collector import LayerLayout
 from fp4_moe_plugin.checkpoint.dense import other_tensors
 from fp4_moe_plugin.checkpoint.files import Checkpoint, read_header
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
 from fp4_moe_plugin.checkpoint.names import parse
 from fp4_moe_plugin.convert.inventory import Inventory
 from fp4_moe_plugin.convert.passthrough import Parts, outline_of
+from fp4_moe_plugin.loading.collector import LayerLayout
 
 
 @dataclass(frozen=True)

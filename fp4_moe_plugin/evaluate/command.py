@@ -30,8 +30,8 @@ def evaluate_text(
     from fp4_moe_plugin.checkpoint.files import Checkpoint
     from fp4_moe_plugin.checkpoint.layers import find_layers
     from fp4_moe_plugin.evaluate.divergence import measure
+    from fp4_moe_plugin.loading.options import Options
     from fp4_moe_plugin.modeling.tokenizer import FEWEST_TOKENS, Tokenizer
-    from fp4_moe_plugin.options import Options
 
     formats = [Options(name).activations for name in dict.fromkeys(activations or ["auto"])]
     with results_stream() as stream:

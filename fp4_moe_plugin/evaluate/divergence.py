@@ -21,13 +21,13 @@ from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
-from fp4_moe_plugin.dense_moe import dense_moe
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.hf_model import load_whole, load_without_experts
-from fp4_moe_plugin.load import build_experts
+from fp4_moe_plugin.loading.load import build_experts
+from fp4_moe_plugin.loading.options import Options
+from fp4_moe_plugin.modeling.dense_moe import dense_moe
+from fp4_moe_plugin.modeling.hf_model import load_whole, load_without_experts
 from fp4_moe_plugin.modeling.tokenizer import Tokenizer, has_tokenizer
-from fp4_moe_plugin.options import Options
-from fp4_moe_plugin.wide_products import WideProducts
+from fp4_moe_plugin.modeling.wide_products import WideProducts
 
 _SCORED_AT_ONCE = 64
 _LARGEST_LOSS = 700  # beyond it, the perplexity is too large for a float

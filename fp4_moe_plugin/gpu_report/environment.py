@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint import encodings
-from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import layer_key
 from fp4_moe_plugin.checkpoint.findings import Findings, first_of
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.structure import Others, Stack

@@ -24,7 +24,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from fp4_moe_plugin.checkpoint.config import text_config
-from fp4_moe_plugin.checkpoint.dialect import Json, layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import Json, layer_key
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import CheckpointError, LayoutError
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels.exchange.send import pack_triton
 from fp4_moe_kernels.formats.message import TokenFormat, pack_torch, unpack_torch
 from fp4_moe_kernels.formats.rows import Quantized, allocate_quantized
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_kernels.ops.receive import unpack_triton
-from fp4_moe_kernels.ops.send import pack_triton
 from fp4_moe_kernels.quantizer import static_multiplier
 from fp4_moe_kernels.target import launching_on, target_of, uses_triton
 

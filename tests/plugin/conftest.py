@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fp4_moe_plugin.cli import main
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 from support import cuda_platform
 from support.checkpoints import make_tiny
 from support.families import make_family

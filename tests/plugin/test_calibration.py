@@ -13,7 +13,7 @@ from fp4_moe_plugin.checkpoint.dense import DenseExperts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
 from fp4_moe_plugin.convert.calibration import LayerInputs, round_with_gptq
-from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_expert
+from fp4_moe_plugin.rounding.search import WEIGHT_FORMATS, round_expert
 from support.checkpoints import load
 
 

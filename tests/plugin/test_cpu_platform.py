@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fp4_moe_kernels.backends.cpu import dense
-from fp4_moe_plugin.serving.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
-from fp4_moe_plugin.wide_products import WideProducts
+from fp4_moe_plugin.modeling.wide_products import WideProducts
+from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
+from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
 from support import runner_kernels
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

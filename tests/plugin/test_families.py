@@ -11,7 +11,7 @@ from fp4_moe_plugin.check import check_model
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.convert.conversion import Conversion
 from fp4_moe_plugin.convert.settings import Settings
-from fp4_moe_plugin.hf_model import load_without_experts
+from fp4_moe_plugin.modeling.hf_model import load_without_experts
 from support import oracle
 from support.cases import make_weights
 from support.checkpoints import edited, load

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Fp4Experts
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin import load_experts
-from fp4_moe_plugin.checkpoint.collector import Collector, LayerLayout, Share
 from fp4_moe_plugin.checkpoint.config import declaration_of
-from fp4_moe_plugin.checkpoint.dialect import Scheme
+from fp4_moe_plugin.checkpoint.dialects.base import Scheme
 from fp4_moe_plugin.checkpoint.families import known_activation
 from fp4_moe_plugin.checkpoint.names import Stacking, parse
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.options import choose_activations
+from fp4_moe_plugin.loading.collector import Collector, LayerLayout, Share
+from fp4_moe_plugin.loading.options import choose_activations
 from support import oracle
 from support.cases import make_batch, make_weights
 from support.checkpoints import DIALECTS, edited, expert_tensors, load, quantization_config

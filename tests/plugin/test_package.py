@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.serving import cpu
-from fp4_moe_plugin.serving.command import serve_command
+from fp4_moe_plugin.serving.vllm import cpu
+from fp4_moe_plugin.serving.vllm.command import serve_command
 from support.server import serving
 
 ROOT = Path(__file__).parents[2]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from fp4_moe_kernels import Quantized, quantize
 from fp4_moe_kernels.formats.codes import E2M1
 from fp4_moe_kernels.formats.rows import element_multipliers
-from fp4_moe_plugin.convert import calibration, rounding
-from fp4_moe_plugin.convert import gptq as gptq_module
-from fp4_moe_plugin.convert.gptq import gptq
-from fp4_moe_plugin.convert.rounding import WEIGHT_FORMATS, round_group
+from fp4_moe_plugin.convert import calibration
+from fp4_moe_plugin.rounding import gptq as gptq_module
+from fp4_moe_plugin.rounding import search as rounding
+from fp4_moe_plugin.rounding.gptq import gptq
+from fp4_moe_plugin.rounding.search import WEIGHT_FORMATS, round_group
 from support.cases import assert_same_bytes
 
 FORMATS = pytest.mark.parametrize("name", list(WEIGHT_FORMATS))

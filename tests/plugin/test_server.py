@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 from support.checkpoints import HIDDEN, LAYERS
 from support.server import LOOPBACK, PROMPTS, serving, support_on_path, transformers_scores
 

@@ -1,4 +1,4 @@
-"""The plugin inside vLLM's own model code. Together these cover each function of `serving/internals.py`."""
+"""The plugin inside vLLM's own model code. Together these cover each function of `serving/vllm/internals.py`."""
 
 import json
 

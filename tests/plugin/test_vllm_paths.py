@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fp4_moe_plugin import load_experts
-from fp4_moe_plugin.checkpoint.collector import Collector, Share
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
+from fp4_moe_plugin.loading.collector import Collector, Share
 from support import oracle, vllm_paths
 from support.cases import make_batch
 from support.checkpoints import edited

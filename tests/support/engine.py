@@ -14,7 +14,7 @@ def start(device="cpu"):
         return
     from vllm.plugins import load_general_plugins
 
-    from fp4_moe_plugin.serving.standalone import start_single_rank
+    from fp4_moe_plugin.serving.vllm.standalone import start_single_rank
 
     load_general_plugins()
     start_single_rank(torch.device(device))
@@ -97,8 +97,8 @@ def exchange_choice(folder, backend):
     """Whether two data-parallel ranks would use the plugin's exchange, or why they would not start."""
     from types import SimpleNamespace
 
-    from fp4_moe_plugin.options import Options
-    from fp4_moe_plugin.serving.expert_parallel import uses_exchange
+    from fp4_moe_plugin.loading.options import Options
+    from fp4_moe_plugin.serving.vllm.expert_parallel import uses_exchange
 
     named = configure(folder, all2all_backend=backend).quant_config.fp4_moe.all2all_backend
     try:

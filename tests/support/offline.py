@@ -18,6 +18,8 @@ from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.selfcheck import find_fault
+from fp4_moe_kernels.exchange.send import pack_triton, plan_send
+from fp4_moe_kernels.exchange.signal import _handshake_kernel
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
@@ -25,8 +27,6 @@ from fp4_moe_kernels.messages import allocate_rows
 from fp4_moe_kernels.ops.launch import LAUNCHES
 from fp4_moe_kernels.ops.quantize import quantize_triton
 from fp4_moe_kernels.ops.receive import unpack_triton
-from fp4_moe_kernels.ops.send import pack_triton, plan_send
-from fp4_moe_kernels.ops.signal import _handshake_kernel
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 

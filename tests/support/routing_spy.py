@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 
-from fp4_moe_plugin.serving.cpu import balancing
+from fp4_moe_plugin.serving.vllm.cpu import balancing
 
 _select_experts = FusedMoERouter.select_experts
 _map_and_record = balancing.map_and_record

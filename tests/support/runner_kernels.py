@@ -56,7 +56,7 @@ def _original(module, name):
 def compare_bookkeeping(seeds):
     from vllm.v1.worker.gpu import input_batch
 
-    from fp4_moe_plugin.serving.cpu import bookkeeping
+    from fp4_moe_plugin.serving.vllm.cpu import bookkeeping
 
     positions, inputs, counts, update = (
         _original(input_batch, f"_{name}_kernel")
@@ -102,7 +102,7 @@ def compare_block_tables(seeds):
     import vllm.v1.worker.cpu.shm  # noqa: F401  # gives the runner's buffers their CPU forms
     from vllm.v1.worker.gpu import block_table
 
-    from fp4_moe_plugin.serving.cpu import bookkeeping
+    from fp4_moe_plugin.serving.vllm.cpu import bookkeeping
 
     vllms = _original(block_table, "BlockTables")
     for seed in seeds:
@@ -129,7 +129,7 @@ def compare_block_tables(seeds):
 def compare_scores():
     from vllm.v1.worker.gpu.sample import gumbel, logprob
 
-    from fp4_moe_plugin.serving.cpu import sampling
+    from fp4_moe_plugin.serving.vllm.cpu import sampling
 
     torch.manual_seed(0)
     logits = (torch.randn(4, 1500) * 3).round()
@@ -149,7 +149,7 @@ def compare_scores():
 
 
 def sample(logits, requests, temperatures, seeds, positions):
-    from fp4_moe_plugin.serving.cpu import sampling
+    from fp4_moe_plugin.serving.vllm.cpu import sampling
 
     arguments = map(torch.tensor, (requests, temperatures, seeds, positions))
     return sampling.sample(logits, *arguments, apply_temperature=False, is_drafting=False, use_fp64=False).tolist()

@@ -112,7 +112,7 @@ def activations_beside_vllms(gate, up):
     from vllm.model_executor.layers import activation as layers
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-    from fp4_moe_plugin.serving.internals import activation_of
+    from fp4_moe_plugin.serving.vllm.internals import activation_of
 
     halves, alternating = torch.cat([gate, up], -1), torch.stack([gate, up], -1).flatten(-2)
     with set_current_vllm_config(VllmConfig()):

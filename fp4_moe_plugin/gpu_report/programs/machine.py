@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from fp4_moe_plugin.gpu_report.host import Host
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 
 _PACKAGES = (
     "torch",

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp4_moe_kernels.exchange.send import plan_send
+from fp4_moe_kernels.exchange.signal import NOT_YET, handshake
 from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.formats.message import TokenFormat, pack_torch, write_field
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_kernels.ops.launch import aligned
-from fp4_moe_kernels.ops.send import plan_send
-from fp4_moe_kernels.ops.signal import NOT_YET, handshake
 from fp4_moe_kernels.target import target_of
 
 # (output, input), split evenly along the first axis

@@ -2,7 +2,7 @@
 
 import re
 
-from fp4_moe_plugin.checkpoint.dialect import (
+from fp4_moe_plugin.checkpoint.dialects.base import (
     Dialect,
     Json,
     Meaning,

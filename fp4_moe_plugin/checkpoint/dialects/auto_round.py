@@ -1,7 +1,7 @@
 """Intel AutoRound: MXFP4, under the tensor names of compressed-tensors."""
 
-from fp4_moe_plugin.checkpoint import compressed_tensors
-from fp4_moe_plugin.checkpoint.dialect import Dialect, Json, Scheme, Schemes, is_routed_expert, layer_key
+from fp4_moe_plugin.checkpoint.dialects import compressed_tensors
+from fp4_moe_plugin.checkpoint.dialects.base import Dialect, Json, Scheme, Schemes, is_routed_expert, layer_key
 from fp4_moe_plugin.errors import CheckpointError
 
 

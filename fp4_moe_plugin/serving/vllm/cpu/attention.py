@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends import cpu_attn
 
-from fp4_moe_plugin.serving.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
+from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
+from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
 
 
 class _Builder(AttentionMetadataBuilder):

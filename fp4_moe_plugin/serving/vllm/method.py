@@ -16,15 +16,15 @@ from fp4_moe_kernels import Exchange, ExpertWeights, Fp4Experts, Usage
 from fp4_moe_kernels.experts import check_sizes
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
-from fp4_moe_plugin.checkpoint.collector import Collector, Share
 from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration
-from fp4_moe_plugin.checkpoint.dialect import LayerKey, Role, layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import LayerKey, Role, layer_key
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS
-from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.options import Options, choose_activations
-from fp4_moe_plugin.serving import expert_parallel, internals
+from fp4_moe_plugin.loading.collector import Collector, Share
+from fp4_moe_plugin.loading.options import Options, choose_activations
+from fp4_moe_plugin.rounding.search import loading_quantizer
+from fp4_moe_plugin.serving.vllm import expert_parallel, internals
 
 logger = init_logger("vllm.fp4_moe")
 

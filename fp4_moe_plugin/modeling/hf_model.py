@@ -11,7 +11,7 @@ from fp4_moe_patches.transformers_experts import ExpertsSlot, slots_for_experts
 from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.config import dtype_of
 from fp4_moe_plugin.checkpoint.dense import decode_stored, fp8_block, other_tensors
-from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import CheckpointError

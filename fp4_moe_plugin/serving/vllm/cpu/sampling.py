@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample import logprob, sampler, states
 
-from fp4_moe_plugin.serving.cpu.stand_in import StandIn
+from fp4_moe_plugin.serving.vllm.cpu.stand_in import StandIn
 
 
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:

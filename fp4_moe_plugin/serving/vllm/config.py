@@ -43,7 +43,7 @@ class Fp4MoeConfig(QuantizationConfig):
         return cls(config)
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        from fp4_moe_plugin.serving.takeover import take_over
+        from fp4_moe_plugin.serving.vllm.takeover import take_over
 
         take_over(self, model_name, hf_config, revision)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp4_moe_plugin.serving.cpu import decode_attention
-from fp4_moe_plugin.serving.cpu.decode_attention import Requests, Settings
+from fp4_moe_plugin.serving.vllm.cpu import decode_attention
+from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Requests, Settings
 
 _QUERY_ROWS = 128  # scored at once, against only the keys that they can see
 

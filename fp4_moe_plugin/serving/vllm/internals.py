@@ -18,11 +18,11 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_hf_file_to_dict
 
 from fp4_moe_kernels import SWIGLU_OAI, Activation
-from fp4_moe_plugin.checkpoint.collector import LayerLayout, Share
 from fp4_moe_plugin.checkpoint.config import SUFFIXES
-from fp4_moe_plugin.checkpoint.dialect import Json, Role
+from fp4_moe_plugin.checkpoint.dialects.base import Json, Role
 from fp4_moe_plugin.errors import CheckpointError, InputError
-from fp4_moe_plugin.serving.config import NAME
+from fp4_moe_plugin.loading.collector import LayerLayout, Share
+from fp4_moe_plugin.serving.vllm.config import NAME
 
 # The configs that may claim an FP4 checkpoint under another name, in the order that vLLM asks them.
 _OVERRIDES = (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fp4_moe_plugin.checkpoint.dialect import (
+from fp4_moe_plugin.checkpoint.dialects.base import (
     Dialect,
     Json,
     LayerKey,

@@ -25,8 +25,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from fp4_moe_kernels import ExpertWeights
 from fp4_moe_plugin.bench.shapes import Shape
 from fp4_moe_plugin.bench.weights import MODELOPT, modelopt_tensors
-from fp4_moe_plugin.serving.config import Fp4MoeConfig
-from fp4_moe_plugin.serving.method import deliver_stacked
+from fp4_moe_plugin.serving.vllm.config import Fp4MoeConfig
+from fp4_moe_plugin.serving.vllm.method import deliver_stacked
 
 _PREFIX = "model.layers.0.mlp.experts"
 _LARGEST_GRAPH = 512  # tokens; a server's default
@@ -83,7 +83,7 @@ def warm_up(largest_batch: Callable[[], object], max_tokens: int) -> None:
 def start_single_rank(device: torch.device) -> tempfile.TemporaryDirectory[str]:
     """The folder of the rendezvous lives as long as the cache does."""
     if device.type == "cpu":
-        from fp4_moe_plugin.serving.cpu.worker import replace_compiled_operations
+        from fp4_moe_plugin.serving.vllm.cpu.worker import replace_compiled_operations
 
         replace_compiled_operations()
     folder = tempfile.TemporaryDirectory()

@@ -1,6 +1,6 @@
 """gpt-oss: MXFP4 weights alone, all experts in one tensor, with gate and up rows alternating."""
 
-from fp4_moe_plugin.checkpoint.dialect import Dialect, Json, Meaning, Role, Scheme, Schemes
+from fp4_moe_plugin.checkpoint.dialects.base import Dialect, Json, Meaning, Role, Scheme, Schemes
 
 
 def _read(quantization: Json, _model: Json) -> Schemes:

@@ -8,9 +8,9 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 
 from fp4_moe_kernels.backends.base import local_experts
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
-from fp4_moe_plugin.dense_moe import Expert, dense_moe
-from fp4_moe_plugin.serving.internals import activation_of
-from fp4_moe_plugin.wide_products import WideProducts
+from fp4_moe_plugin.modeling.dense_moe import Expert, dense_moe
+from fp4_moe_plugin.modeling.wide_products import WideProducts
+from fp4_moe_plugin.serving.vllm.internals import activation_of
 
 
 def _apply(

@@ -7,7 +7,6 @@ import torch
 
 from fp4_moe_kernels import Activation, Fp4Experts, Usage
 from fp4_moe_kernels.target import target_of
-from fp4_moe_plugin.checkpoint.collector import Collector
 from fp4_moe_plugin.checkpoint.config import (
     Declaration,
     declaration_of,
@@ -16,14 +15,15 @@ from fp4_moe_plugin.checkpoint.config import (
     top_k_of,
     weights_inputs,
 )
-from fp4_moe_plugin.checkpoint.dialect import layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import layer_key
 from fp4_moe_plugin.checkpoint.encodings import CODES
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
 from fp4_moe_plugin.conventions import activation_of, settle_one
-from fp4_moe_plugin.convert.rounding import loading_quantizer
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.options import Options, choose_activations
+from fp4_moe_plugin.loading.collector import Collector
+from fp4_moe_plugin.loading.options import Options, choose_activations
+from fp4_moe_plugin.rounding.search import loading_quantizer
 
 
 def load_experts(

@@ -17,9 +17,9 @@ from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
 from fp4_moe_kernels.backends.cpu import dense
-from fp4_moe_plugin.serving.cpu import balancing, bookkeeping, experts, sampling
-from fp4_moe_plugin.serving.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
+from fp4_moe_plugin.serving.vllm.cpu import balancing, bookkeeping, experts, sampling
+from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
+from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
 
 
 def replace_compiled_operations() -> None:

@@ -13,8 +13,8 @@ from fp4_moe_patches import vllm_stacked_experts
 from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of
 from fp4_moe_plugin.checkpoint.files import needs_side_file
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.serving import internals, startup
-from fp4_moe_plugin.serving.method import Fp4MoeMethod, deliver_stacked
+from fp4_moe_plugin.serving.vllm import internals, startup
+from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod, deliver_stacked
 
 logger = init_logger("vllm.fp4_moe")
 

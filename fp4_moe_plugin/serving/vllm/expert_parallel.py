@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from fp4_moe_kernels import Exchange, TokenFormat
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.options import Options
-from fp4_moe_plugin.serving import internals
+from fp4_moe_plugin.loading.options import Options
+from fp4_moe_plugin.serving.vllm import internals
 
 _VLLM_BACKEND = "allgather_reducescatter"
 _MOST_SLOTS = 2**15  # that a rank receives in one round, which bounds scratch memory; larger batches take several

@@ -1,6 +1,6 @@
 """DeepSeek-V4, Ling and their like: MXFP4 experts in a checkpoint that calls itself FP8."""
 
-from fp4_moe_plugin.checkpoint.dialect import Dialect, Json, Meaning, Role, Scheme, Schemes
+from fp4_moe_plugin.checkpoint.dialects.base import Dialect, Json, Meaning, Role, Scheme, Schemes
 
 
 def _read(quantization: Json, model: Json) -> Schemes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from fp4_moe_kernels.experts import GEMMS
 from fp4_moe_kernels.formats.spec import FORMATS, SCALE_RULES
 from fp4_moe_kernels.target import BACKENDS, Target
-from fp4_moe_plugin.checkpoint.dialect import Scheme
+from fp4_moe_plugin.checkpoint.dialects.base import Scheme
 from fp4_moe_plugin.errors import InputError
 
 _CHOICES = {"activations": ("auto", *FORMATS), "backend": BACKENDS, "gemm": GEMMS, "dispatch": ("auto", "one_sided")}

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from vllm.v1.worker.gpu import block_table, input_batch
 
-from fp4_moe_plugin.serving.cpu.stand_in import StandIn
+from fp4_moe_plugin.serving.vllm.cpu.stand_in import StandIn
 
 
 def _requests(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int]]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from fp4_moe_kernels.formats.codes import E2M1, pack_nibbles
 from fp4_moe_kernels.formats.rows import block_scales, element_multipliers
 from fp4_moe_kernels.formats.spec import Format
-from fp4_moe_plugin.convert.rounding import candidate_scales
+from fp4_moe_plugin.rounding.search import candidate_scales
 
 _REVISIONS = 2
 

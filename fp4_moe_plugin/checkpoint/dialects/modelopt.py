@@ -1,6 +1,6 @@
 """NVIDIA ModelOpt: `NVFP4`, `W4A16_NVFP4`, and `MIXED_PRECISION` with those on the experts."""
 
-from fp4_moe_plugin.checkpoint.dialect import (
+from fp4_moe_plugin.checkpoint.dialects.base import (
     Dialect,
     Json,
     Meaning,

@@ -13,7 +13,7 @@ from fp4_moe_kernels import ExpertWeights, Projection
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_plugin.checkpoint import validate
 from fp4_moe_plugin.checkpoint.config import SUFFIXES, Declaration
-from fp4_moe_plugin.checkpoint.dialect import Role
+from fp4_moe_plugin.checkpoint.dialects.base import Role
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
 from fp4_moe_plugin.errors import raise_problems
 

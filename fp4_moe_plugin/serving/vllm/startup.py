@@ -21,13 +21,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
 from fp4_moe_plugin.audit import Audit, refuse
-from fp4_moe_plugin.checkpoint.dialect import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint, read_json
 from fp4_moe_plugin.checkpoint.names import usual_name
 from fp4_moe_plugin.checkpoint.values import is_finite
 from fp4_moe_plugin.errors import CheckpointError, InputError, LayoutError
-from fp4_moe_plugin.serving.method import Fp4MoeMethod
+from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod
 
 logger = init_logger("vllm.fp4_moe")
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp4_moe_plugin.errors import InputError, LayoutError
-from fp4_moe_plugin.serving import cpu
+from fp4_moe_plugin.serving.vllm import cpu
 
 # With these, vLLM reads other files than config.json and the safetensors, or none.
 _OTHER_FILES = ("--load", "--config", "--hf-", "--hf_")
@@ -44,7 +44,7 @@ def _check_files(folder: str) -> None:
         raise InputError(f"{reason}. Serve it without fp4_moe.")
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     from fp4_moe_plugin.audit import Audit, refuse  # Transformers takes seconds to import
-    from fp4_moe_plugin.load import check_experts
+    from fp4_moe_plugin.loading.load import check_experts
 
     try:
         audit = Audit(checkpoint)
@@ -60,7 +60,7 @@ def _check_files(folder: str) -> None:
 
 
 def _check_options(arguments: Sequence[str]) -> None:
-    from fp4_moe_plugin.options import Options
+    from fp4_moe_plugin.loading.options import Options
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--additional-config", "--additional_config", type=json.loads)

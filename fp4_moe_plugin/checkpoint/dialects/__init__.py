@@ -1,0 +1,1 @@
+"""The conventions of each program that writes FP4 checkpoints."""
