@@ -16,7 +16,7 @@ from fp4_moe_plugin.bench.ggml import Ggml
 from fp4_moe_plugin.bench.llama_cpp import LlamaCppLayers
 from fp4_moe_plugin.bench.memory import cold_copies
 from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, is_ours, note
-from fp4_moe_plugin.bench.shapes import Routing, Shape, routings
+from fp4_moe_plugin.bench.shapes import Routing, Shape, random_tokens, routings
 from fp4_moe_plugin.bench.timing import Machine
 from fp4_moe_plugin.bench.turns import Step, microseconds_in_turns
 from fp4_moe_plugin.bench.weights import bench_weights
@@ -76,7 +76,7 @@ def time_layers(
             if not contenders:
                 return
             cases = routings(shape, count, skewed, device)
-            check = Check(weights, shape.function, _tokens(shape, count, device), cases[0])
+            check = Check(weights, shape.function, random_tokens(shape, count, device), cases[0])
             steps = {}
             for backend in list(contenders):
                 with leaving_out_on_failure(backend):
@@ -86,11 +86,6 @@ def time_layers(
                 times = microseconds_in_turns(steps, device)
             for backend, us in times.items():
                 yield Timing(name, backend, count, us, machine.floor_us(shape, cases))
-
-
-def _tokens(shape: Shape, count: int, device: torch.device) -> Tensor:
-    generator = torch.Generator(device).manual_seed(0)
-    return torch.randn(count, shape.hidden, generator=generator, device=device).bfloat16()
 
 
 def _call(layer: StandaloneLayer, x: Tensor, routing: Routing) -> Tensor:
@@ -110,7 +105,7 @@ class _VllmLayers:
         self.layers = [stack.enter_context(moe_layer(shape, weights, backend, max_tokens)) for _ in range(copies)]
         self.kernel = self.layers[0].kernel
         if not is_ours(backend):  # this also grows vLLM's workspace, which must not move under a CUDA graph
-            x = self._padded(_tokens(shape, max_tokens, weights.device))
+            x = self._padded(random_tokens(shape, max_tokens, weights.device))
             routing = routings(shape, max_tokens, False, weights.device)[0]
             warm_up(functools.partial(_call, self.layers[0], x, routing), max_tokens)
 

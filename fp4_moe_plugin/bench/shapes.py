@@ -86,6 +86,11 @@ def parse_shape(text: str, weights: str | None) -> Shape:
     return shape
 
 
+def random_tokens(shape: Shape, count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randn(count, shape.hidden, generator=generator, device=device).bfloat16()
+
+
 class Routing(NamedTuple):
     """Some of vLLM's backends take the logits, and do their own top-k."""
 

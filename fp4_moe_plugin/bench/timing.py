@@ -41,7 +41,8 @@ def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) ->
 class Machine:
     """Rates measured in this run.
 
-    On a GPU: a large copy, counting bytes read and written, and a large BF16 product. On a CPU: see `cpu_rates`.
+    On a GPU: negating a large tensor, counting bytes read and written, and a large BF16 product.
+    On a CPU: see `cpu_rates`.
     """
 
     bytes_per_us: float
@@ -53,13 +54,13 @@ class Machine:
             from fp4_moe_plugin.bench import cpu_rates  # a GPU's benchmark need not import Numba
 
             return cls(cpu_rates.read_bytes_per_us(), cpu_rates.flops_per_us())
-        size, side = 2**30, 8192
-        source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
+        side = 8192
+        source, target = torch.rand(2, 2**28, dtype=torch.float32, device=device)
         matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
-        copy, product = (
-            microseconds([step], device) for step in (lambda: target.copy_(source), lambda: matrix @ matrix)
-        )
-        return cls(2 * size / copy, 2 * side**3 / product)
+        # In a CUDA graph, `copy_` is not a kernel, and moves only 2.4 TB/s on an H100.
+        pass_us = microseconds([lambda: torch.neg(source, out=target)], device)
+        product_us = microseconds([lambda: matrix @ matrix], device)
+        return cls(bytes_per_us=2 * source.nbytes / pass_us, flops_per_us=2 * side**3 / product_us)
 
     def floor_us(self, shape: Shape, cases: Sequence[Routing]) -> float:
         """The larger of reading each routed expert once, and the arithmetic."""

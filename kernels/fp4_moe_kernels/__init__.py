@@ -15,6 +15,7 @@ from fp4_moe_kernels.formats.layouts import (
 from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.rows import Quantized
 from fp4_moe_kernels.formats.weights import ExpertWeights, Projection
+from fp4_moe_kernels.gemm.tiles import Tile, Tiles
 from fp4_moe_kernels.messages import pack_messages, unpack_messages
 from fp4_moe_kernels.quantizer import quantize
 
@@ -29,6 +30,8 @@ __all__ = [
     "Quantized",
     "Received",
     "ScaleArena",
+    "Tile",
+    "Tiles",
     "TokenFormat",
     "Usage",
     "apply_mxfp8_scale",

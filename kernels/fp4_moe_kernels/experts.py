@@ -1,6 +1,7 @@
 """`Fp4Experts`: the weights of one layer and its forward pass, on whichever kernels suit the device."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from fp4_moe_kernels.activation import SWIGLU, Activation
 from fp4_moe_kernels.backends.base import Layer
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
-from fp4_moe_kernels.backends.gpu.schedule import LayerShape
+from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, check_tiles
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_cpu_fault, find_fault
 from fp4_moe_kernels.formats.message import TokenFormat
@@ -19,11 +20,13 @@ from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.gemm.base import GroupedGemm
 from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
 from fp4_moe_kernels.gemm.hopper import HopperGemm
+from fp4_moe_kernels.gemm.mma import MmaGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
+from fp4_moe_kernels.gemm.tiles import Tiles
 from fp4_moe_kernels.ops.quantize import MAX_WIDTH
 from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
 
-GEMMS = ("auto", "portable")
+GEMMS = ("auto", "mma", "portable")
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 _ENCODING_BYTES = 64
@@ -35,7 +38,8 @@ class Fp4Experts(nn.Module):
     activations: the format that the inputs of both GEMMs are quantized to, perhaps with a scale rule: `nvfp4:4/6`.
     activation: the function between the GEMMs.
     backend: `triton`, `cpu`, `torch` (the slow reference), or `auto` for `triton` on a GPU and `cpu` on a CPU.
-    gemm: `portable` passes over the GEMM that is written for this GPU.
+    gemm: `mma` or `portable` passes over the GEMM that is written for this GPU.
+    tiles: for ranges of token counts, the `Tiles` to use in place of that GEMM's defaults.
     usage: the calls that the self-check should rehearse.
     batch_invariant: a token gets the same bytes in any batch, at some cost to the smallest batches.
     weights_inputs: the router's weight scales an expert's input instead of its output, as in Llama 4.
@@ -49,23 +53,40 @@ class Fp4Experts(nn.Module):
         activation: Activation = SWIGLU,
         backend: str = "auto",
         gemm: str = "auto",
+        tiles: Mapping[range, Tiles] | None = None,
         usage: Usage | None = None,
         batch_invariant: bool = False,
         weights_inputs: bool = False,
     ) -> None:
         super().__init__()
-        format, target = get_format(activations), target_of(weights.device, backend)
+        format = get_format(activations)
+        target = target_of(weights.device, backend)
         usage = usage or Usage()
         _check_layer(weights, activation, gemm, usage.top_k)
-        self.weight_format, self.activations, self.activation_format = weights.format, activations, format
-        self.num_experts, self.hidden, self.intermediate = weights.num_experts, weights.hidden, weights.intermediate
-        self.device, self.weights_inputs = weights.device, weights_inputs
+        self.weight_format = weights.format
+        self.activations = activations
+        self.activation_format = format
+        self.num_experts = weights.num_experts
+        self.hidden = weights.hidden
+        self.intermediate = weights.intermediate
+        self.device = weights.device
+        self.weights_inputs = weights_inputs
         self.layer: Layer
         if uses_triton(backend, target):
-            best = best_gemm(target, FORMATS[weights.format], format, gemm)
-            shape = LayerShape(best, self.hidden, self.intermediate, self.num_experts, activation, batch_invariant)
+            shape = LayerShape(
+                gemm=best_gemm(target, FORMATS[weights.format], format, gemm),
+                hidden=self.hidden,
+                intermediate=self.intermediate,
+                num_experts=self.num_experts,
+                activation=activation,
+                batch_invariant=batch_invariant,
+                tiles=tuple((tiles or {}).items()),
+            )
+            check_tiles(shape, Batch(tokens=1, top_k=usage.top_k, num_ids=self.num_experts, dtype=usage.dtype))
             with launching_on(self.device):
                 self.layer = TritonLayer(weights, _checked(shape, usage, weights))
+        elif tiles:
+            raise ValueError("Tiles are for the triton backend, on a GPU. Leave them out.")
         elif _uses_cpu_kernels(backend, weights, format, activation, usage):
             from fp4_moe_kernels.backends.cpu.layer import CpuLayer  # a GPU's server need not import Numba
 
@@ -73,14 +94,13 @@ class Fp4Experts(nn.Module):
         else:
             self.layer = ReferenceLayer(weights, activation, format, batch_invariant)
         self.input_types = self.layer.input_types
-        encoding = f"{weights.format} weights, {format.name} activations, the {self.kernel} kernel".ljust(
-            _ENCODING_BYTES
-        )
-        self.register_buffer("encoding", torch.tensor(list(encoding.encode()), dtype=torch.uint8, device=self.device))
+        encoding = f"{weights.format} weights, {format.name} activations, the {self.kernel} kernel"
+        encoding_bytes = list(encoding.encode().ljust(_ENCODING_BYTES))
+        self.register_buffer("encoding", torch.tensor(encoding_bytes, dtype=torch.uint8, device=self.device))
 
     @property
     def kernel(self) -> str:
-        """`hopper`, `blackwell`, `portable`, `cpu` or `torch`."""
+        """`hopper`, `blackwell`, `mma`, `portable`, `cpu` or `torch`."""
         return self.layer.name
 
     def extra_repr(self) -> str:
@@ -159,12 +179,15 @@ def _text(encoding: Tensor) -> str:
     return bytes(encoding.tolist()).decode().rstrip()
 
 
-def best_gemm(target: Target, weights: Format, activations: Format, choice: str = "auto") -> GroupedGemm:
+def best_gemm(target: Target, weight_format: Format, input_format: Format, choice: str = "auto") -> GroupedGemm:
+    """The fastest that this GPU can run on these formats, from `choice` down."""
     if choice == "auto" and target.is_hopper:
-        return HopperGemm(target, weights, activations)
-    if choice == "auto" and target.has_fp4_cores and BlackwellGemm.takes(weights, activations):
-        return BlackwellGemm(target, weights, activations)
-    return PortableGemm(target, weights, activations)
+        return HopperGemm(target, weight_format, input_format)
+    if choice == "auto" and target.has_fp4_cores and BlackwellGemm.takes(weight_format, input_format):
+        return BlackwellGemm(target, weight_format, input_format)
+    if choice != "portable" and MmaGemm.takes(target, input_format):
+        return MmaGemm(target, weight_format, input_format)
+    return PortableGemm(target, weight_format, input_format)
 
 
 def cpu_kernel_for(activations: Format) -> str:
@@ -195,7 +218,8 @@ def _uses_cpu_kernels(
 
 def _checked(shape: LayerShape, usage: Usage, weights: ExpertWeights) -> LayerShape:
     """`shape` if its kernels pass the self-check; otherwise the same on the portable GEMM, which must."""
-    gemm, bias = shape.gemm, weights.up.bias
+    gemm = shape.gemm
+    bias = weights.up.bias
     fault = find_fault(shape, usage, None if bias is None else bias.dtype, weights.device)
     if fault is None:
         return shape
@@ -209,7 +233,8 @@ def _checked(shape: LayerShape, usage: Usage, weights: ExpertWeights) -> LayerSh
         RuntimeWarning,
         stacklevel=1,
     )
-    return _checked(replace(shape, gemm=PortableGemm(gemm.target, gemm.weights, gemm.activations)), usage, weights)
+    portable = PortableGemm(gemm.target, gemm.weight_format, gemm.input_format)
+    return _checked(replace(shape, gemm=portable, tiles=()), usage, weights)
 
 
 def _check_layer(weights: ExpertWeights, activation: Activation, gemm: str, top_k: int) -> None:

@@ -40,7 +40,10 @@ class Matrix(nn.Module):
         block = 2 * half_k // parts[0].scales.shape[2]
 
         def stack(tensors: Sequence[Tensor], width: int = 0) -> Tensor:
-            padding = ((0, width - tensors[0].shape[2]) if width else ()) + (0, rows - true_rows)
+            """[experts, true rows] or [experts, true rows, bytes], filled up to `rows` and to `width` bytes."""
+            padding = [0, rows - true_rows]
+            if width:
+                padding = [0, width - tensors[0].shape[2], *padding]
             stacked = torch.cat([pad(tensor, padding) for tensor in tensors], dim=1)
             return stacked if order is None else stacked.index_select(1, order.to(stacked.device))
 
@@ -50,11 +53,15 @@ class Matrix(nn.Module):
             chunk = slice(first, first + step)
             codes = stack([part.codes[chunk] for part in parts], k // 2)
             encoded = encode(codes, stack([part.scales[chunk] for part in parts], k // block))
-            results = results or [tensor.new_empty(experts, *tensor.shape[1:]) for tensor in encoded]
+            if not results:
+                results = [tensor.new_empty(experts, *tensor.shape[1:]) for tensor in encoded]
             for result, tensor in zip(results, encoded, strict=True):
                 result[chunk] = tensor
-        results[2] *= stack([part.global_scales[:, None].expand(-1, true_rows) for part in parts])
-        self.codes, self.scales, self.row_scales = map(frozen, results)
+        codes, scales, row_units = results
+        global_scales = stack([part.global_scales[:, None].expand(-1, true_rows) for part in parts])
+        self.codes = frozen(codes)
+        self.scales = frozen(scales)
+        self.row_scales = frozen(row_units.mul_(global_scales))
 
         biases = [part.bias for part in parts if part.bias is not None]
         if biases:

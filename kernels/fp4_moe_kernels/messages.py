@@ -26,7 +26,7 @@ def pack_messages(
     if not uses_triton(backend, target):
         return pack_torch(format, x.detach(), topk_ids, scale)
     with launching_on(x.device):
-        return pack_triton(format, x, topk_ids, scale, target.native)
+        return pack_triton(format, x, topk_ids, scale, target.features)
 
 
 def unpack_messages(

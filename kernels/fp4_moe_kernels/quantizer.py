@@ -50,7 +50,7 @@ def quantize(
     scale_layout = ScaleLayout(layout, width // spec.block if spec.block else 0)
     if uses_triton(backend, target):
         with launching_on(x.device):
-            return quantize_triton(x, spec, multiplier, width, scale_layout, target.native)
+            return quantize_triton(x, spec, multiplier, width, scale_layout, target.features)
     q = quantize_torch(pad(x.detach(), (0, width - x.shape[1])), spec, multiplier)
     return (
         q if q.scales is None or layout == "rows" else replace(q, scales=scale_layout.arrange(q.scales), layout=layout)

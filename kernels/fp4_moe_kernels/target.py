@@ -12,17 +12,40 @@ BACKENDS = ("auto", "triton", "cpu", "torch")
 
 
 @dataclass(frozen=True)
+class Features:
+    """The instructions that a kernel may use. With none, it builds for any GPU and for the interpreter."""
+
+    ptx: bool = False  # inline assembly for sm_80 and later
+    fp8: bool = False  # conversion to and from E4M3
+    fp4: bool = False  # conversion to E2M1
+    packed_max: bool = False  # of two 16-bit integers at once
+    dependent_launch: bool = False  # a kernel may start before the previous one ends
+
+
+@dataclass(frozen=True)
 class Target:
-    """capability: 90 for sm_90 and so on; 0 for a CPU or a GPU that is not NVIDIA's."""
+    """capability: 90 for sm_90 and so on; 0 for a CPU or a GPU that is not NVIDIA's. processors: its SMs."""
 
     is_gpu: bool
     capability: int = 0
     processors: int = 1
 
     @property
-    def native(self) -> bool:
-        """Whether it has dependent launches, E4M3 conversion and an approximate tanh."""
-        return self.capability >= 90
+    def features(self) -> Features:
+        return Features(
+            ptx=self.capability >= 80,
+            fp8=self.capability >= 89,
+            fp4=self.capability >= 100,
+            packed_max=self.capability >= 90,
+            dependent_launch=self.capability >= 90,
+        )
+
+    @property
+    def shared_memory(self) -> int:
+        """The most bytes that one program can have on an NVIDIA GPU. The SM keeps 1 KiB more for each program."""
+        if 90 <= self.capability < 120:
+            return 227 * 1024
+        return 163 * 1024 if self.capability in (80, 87) else 99 * 1024
 
     @property
     def is_hopper(self) -> bool:
@@ -30,7 +53,7 @@ class Target:
 
     @property
     def has_fp4_cores(self) -> bool:
-        """That Triton can use. On sm_121, releases before 3.8 fail to compile their product, or emulate it."""
+        """Whether Triton can use them. On sm_121, releases before 3.8 fail to compile their product, or emulate it."""
         triton_release = tuple(int(part) for part in triton.__version__.split(".")[:2])
         return self.capability >= 100 and (self.capability != 121 or triton_release >= (3, 8))
 
@@ -54,7 +77,7 @@ def _target_of_driver(driver: Any, device: torch.device) -> Target:
         compiled_for = driver.get_current_target()
         properties = driver.utils.get_device_properties(driver.get_current_device())
     capability = compiled_for.arch if compiled_for.backend == "cuda" else 0
-    return Target(True, capability, properties["multiprocessor_count"])
+    return Target(is_gpu=True, capability=capability, processors=properties["multiprocessor_count"])
 
 
 @functools.cache
@@ -63,7 +86,7 @@ def _target_of_device(device: torch.device) -> Target:
         return Target(is_gpu=False)
     properties = torch.cuda.get_device_properties(device)
     capability = 0 if torch.version.hip else 10 * properties.major + properties.minor
-    return Target(True, capability, properties.multi_processor_count)
+    return Target(is_gpu=True, capability=capability, processors=properties.multi_processor_count)
 
 
 def uses_triton(backend: str, target: Target) -> bool:

@@ -11,10 +11,23 @@ from support.offline import GPUS, Case, cache_keys_of, compile_layer, compile_wi
 
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
 MIXTRAL = {"hidden": 4096, "intermediate": 14336, "experts": 8, "top_k": 2, "weights": "nvfp4"}
-GPT_OSS = {"hidden": 2880, "intermediate": 2880, "experts": 128, "top_k": 4, "weights": "mxfp4",
-           "activation": SWIGLU_OAI, "bias": True}  # fmt: skip
-NEMOTRON = {"hidden": 2688, "intermediate": 1856, "experts": 128, "top_k": 6, "weights": "nvfp4",
-            "activation": Activation("relu2", gated=False)}  # fmt: skip
+GPT_OSS = {
+    "hidden": 2880,
+    "intermediate": 2880,
+    "experts": 128,
+    "top_k": 4,
+    "weights": "mxfp4",
+    "activation": SWIGLU_OAI,
+    "bias": True,
+}
+NEMOTRON = {
+    "hidden": 2688,
+    "intermediate": 1856,
+    "experts": 128,
+    "top_k": 6,
+    "weights": "nvfp4",
+    "activation": Activation("relu2", gated=False),
+}
 BLACKWELLS = ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121")
 QUICK_BLACKWELLS = (("sm_100", "nvfp4"), ("sm_100", "mxfp8"), ("sm_120", "nvfp4"))
 
@@ -53,17 +66,46 @@ def gemms_of(compiler, case, batches=None):
     ids=name,
 )
 def test_hopper_tiles_use_wgmma_without_spills_or_hazards(compiler, case):
-    gemms = gemms_of(compiler, case)
-    assert {gemm.plan.tile_rows for gemm in gemms} >= {16, 32, 64, 128} | (
+    gemms = [gemm for gemm in gemms_of(compiler, case) if "hopper" in gemm.name]
+    assert {gemm.plan.tile.pairs for gemm in gemms} >= {16, 32, 64, 128} | (
         {256} if case.experts == 8 and case.activations == "fp8" else set()
     )
     for gemm in gemms:
         loops = sass.main_loops(gemm.sass)
-        assert len(loops) == gemm.plan.teams * {16: 1, 32: 2}.get(gemm.plan.tile_rows, 3), gemm.plan
+        assert len(loops) == gemm.plan.warpgroups * {16: 1, 32: 2}.get(gemm.plan.tile.pairs, 3), gemm.plan
         for loop in loops:
             assert any(op.startswith("QGMMA" if case.activations == "fp8" else "HGMMA") for op in loop)
             assert not sass.spills(loop), gemm.plan
         assert not sass.hazards(gemm.sass), gemm.plan
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("sm_80", **QWEN, activations="bf16"),
+        *(
+            pytest.param(Case(gpu, **shape, activations=activations, dtype=dtype), marks=pytest.mark.slow)
+            for gpu in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121")
+            for shape in (MIXTRAL, GPT_OSS)
+            for activations, dtype in (("bf16", torch.bfloat16), ("bf16", torch.float16), ("fp8", torch.bfloat16))
+            if activations != "fp8" or gpu not in ("sm_80", "sm_86")
+        ),
+    ],
+    ids=name,
+)
+def test_mma_tiles_decode_cheaply_and_do_not_spill(compiler, case):
+    gemms = gemms_of(compiler, case)
+    assert {gemm.plan.tile.pairs for gemm in gemms} == {8, 16, 32, 64}
+    product = "QMMA" if case.activations == "fp8" and case.gpu != "sm_100" else "HMMA"  # sm_100 widens FP8
+    for gemm in gemms:
+        tile = gemm.plan.tile
+        assert tile.stages >= 2
+        for loop in sass.main_loops(gemm.sass):
+            assert any(op.startswith(product) for op in loop)
+            assert any(op.startswith("LDGSTS") for op in loop)  # an asynchronous copy
+            assert not sass.spills(loop), gemm.plan
+            if tile.pairs == 8 and case.dtype == torch.bfloat16:
+                assert len(loop) <= 3.3 * tile.weight_rows * tile.step / (32 * tile.warps), gemm.plan
 
 
 def test_the_hazard_check_sees_a_hazard():
@@ -92,7 +134,7 @@ def test_the_hazard_check_sees_a_hazard():
 )
 def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
     gemms = gemms_of(compiler, case)
-    assert {gemm.plan.tile_rows for gemm in gemms} == {16, 32, 64, 128}
+    assert {gemm.plan.tile.pairs for gemm in gemms} == {16, 32, 64, 128}
     opcode = r"tcgen05\.mma" if case.gpu < "sm_120" else r"mma\.sync"
     kind = {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4(nvf4)?", "mxfp8": "mxf8f6f4"}[case.activations]
     for gemm in gemms:
@@ -105,18 +147,18 @@ def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("sm_80", **QWEN, activations="nvfp4:search"),
-        pytest.param(Case("sm_89", **GPT_OSS, activations="bf16", dtype=torch.float16), marks=pytest.mark.slow),
+        Case("sm_80", **QWEN, activations="nvfp4:search", gemm="portable"),
+        pytest.param(Case("sm_86", **GPT_OSS, activations="fp8", dtype=torch.float16), marks=pytest.mark.slow),
         Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
-        Case("sm_100", **GPT_OSS, activations="bf16"),
-        pytest.param(Case("sm_120", **GPT_OSS, activations="bf16"), marks=pytest.mark.slow),
+        pytest.param(Case("sm_100", **GPT_OSS, activations="bf16", gemm="portable"), marks=pytest.mark.slow),
+        pytest.param(Case("sm_120", **GPT_OSS, activations="bf16", gemm="portable"), marks=pytest.mark.slow),
         Case("gfx950", **QWEN, activations="mxfp4", ranks=2, exchange=True),
     ],
     ids=name,
 )
 def test_portable_tiles_fit_each_gpu(compiler, case):
     gemms = gemms_of(compiler, case)
-    assert {gemm.plan.tile_rows for gemm in gemms} == {16, 64, 128}
+    assert {gemm.plan.tile.pairs for gemm in gemms} == {16, 64, 128}
     for gemm in gemms:
         assert "portable" in gemm.name
         assert re.search(r"mma\.|v_mfma", gemm.assembly)
@@ -145,6 +187,18 @@ def test_wire_kernels_compile_with_wide_loads_and_no_spills(compiler, gpu, forma
     if "handshake" in kernels:
         assert re.search(r"atom\S*\.sys\.release", kernels["handshake"].assembly)
         assert re.search(r"atom\S*\.sys\.acquire", kernels["handshake"].assembly)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "activations", "most"), [("sm_100", "nvfp4", 12), ("sm_120", "nvfp4", 12), ("sm_90", "fp8", 12)]
+)
+def test_quantizing_takes_few_instructions_a_value(compiler, gpu, activations, most):
+    binaries = compiler(compile_layer, Case(gpu, **QWEN | {"hidden": 7168}, activations=activations), [4096])
+    quantizers = [binary for binary in binaries if binary.name in ("_dispatch_kernel", "_requantize_kernel")]
+    assert len(quantizers) == 2
+    for binary in quantizers:
+        assert ("cvt.rn.satfinite.e2m1x2" in binary.assembly) == (activations == "nvfp4")
+        assert len([op for op in sass.opcodes(binary.sass) if op != "NOP"]) <= most * 32  # values to a thread
 
 
 @pytest.mark.parametrize("gpu", ["sm_103", "sm_110", "sm_121"])

@@ -4,11 +4,13 @@ On a GPU the other kernel tests run there too, in place of the interpreter.
 """
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
-from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Fp4Experts, Usage
+from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Fp4Experts, Tiles, Usage
+from fp4_moe_kernels.backends.gpu.schedule import Batch, problems_of
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import compare
 from fp4_moe_kernels.formats.spec import FORMATS
@@ -62,7 +64,7 @@ def test_real_shapes(device, format, sizes, top_k, activations):
 
 
 @MODES
-@pytest.mark.parametrize("gemm", ["auto", "portable"])
+@pytest.mark.parametrize("gemm", ["auto", "mma", "portable"])
 def test_wild_routing(device, activations, gemm):
     weights = make_weights("nvfp4", 60, 2688, 2560, device)
     _, check = checked_experts(weights, activations, gemm=gemm, usage=Usage(3))
@@ -74,11 +76,27 @@ def test_wild_routing(device, activations, gemm):
             check(x, gates.where((ids >= 0) & (ids < 60), torch.nan), ids)
 
 
+@pytest.mark.parametrize(
+    ("activations", "dtype"), [("fp8", torch.bfloat16), ("bf16", torch.bfloat16), ("bf16", torch.float16)]
+)
+@pytest.mark.parametrize("gemm", ["auto", "mma"])
+def test_every_tile_that_a_caller_can_choose(device, gemm, activations, dtype):
+    weights = make_weights("nvfp4", 12, 1536, 1280, device, bias=dtype)
+    experts, check = checked_experts(weights, activations, gemm=gemm, usage=Usage(dtype=dtype))
+    shape = experts.layer.shape
+    first, _ = problems_of(shape, Batch(1, 2, 12, dtype))
+    for tile in shape.gemm.tiles(first):
+        tiles = Tiles(first=replace(tile, group=3), second=replace(tile, split=3))
+        experts.layer.shape = replace(shape, tiles=((range(1, 2000), tiles),))
+        check(*make_batch(weights, 1500, dtype=dtype))
+
+
 @MODES
+@pytest.mark.parametrize("gemm", ["auto", "mma"])
 @pytest.mark.parametrize("tokens", [1, 40, 3000])
-def test_a_graph_replays_on_new_inputs(device, activations, tokens):
+def test_a_graph_replays_on_new_inputs(device, activations, tokens, gemm):
     weights = make_weights("nvfp4", 32, 2688, 512, device)
-    experts, _ = checked_experts(weights, activations)
+    experts, _ = checked_experts(weights, activations, gemm=gemm)
     inputs = make_batch(weights, tokens)
     experts(*inputs)
     graph = torch.cuda.CUDAGraph()

@@ -1,33 +1,32 @@
 """The Triton layer on each GEMM. Calling a subject checks both halves against the reference.
 
-With no GPU, the hopper and blackwell cases are simulated, and only those that `sample` names run by default.
+With no GPU, all but the portable cases are simulated, and only those that `sample` names run by default.
 """
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
 from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Activation, Projection, TokenFormat
-from fp4_moe_kernels.backends.gpu.schedule import schedule_for
-from fp4_moe_kernels.gemm import hopper
-from fp4_moe_kernels.gemm.hopper_unpack import k_order
+from fp4_moe_kernels.ops.quantize import GemmInput
 from fp4_moe_kernels.ops.route import Routing
 from support import oracle
 from support.cases import ACTIVATIONS, make_batch, make_weights, poisoned_memory, share_of
 
 PAIRS = [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("nvfp4", "fp8"), ("mxfp4", "bf16")]
-hopper_only = pytest.mark.parametrize("gemm", ["hopper"])
 sample = pytest.mark.sample
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @sample(format="nvfp4", activations="nvfp4")
-@sample(format="nvfp4", activations="nvfp4_static")
-@sample(format="mxfp4", activations="mxfp4")
-@sample(format="mxfp4", activations="mxfp8")
+@sample(gemm="hopper", format="nvfp4", activations="nvfp4_static")
+@sample(gemm="blackwell", format="nvfp4", activations="nvfp4_static")
+@sample(gemm="hopper", format="mxfp4", activations="mxfp4")
+@sample(gemm="blackwell", format="mxfp4", activations="mxfp4")
+@sample(gemm="hopper", format="mxfp4", activations="mxfp8")
+@sample(gemm="blackwell", format="mxfp4", activations="mxfp8")
 @sample(activations="fp8", gemm="hopper")
 @sample(activations="bf16", gemm="hopper")
 def test_every_format(build, device, format, activations):
@@ -49,7 +48,7 @@ def test_clamps_and_biases(build, device, format, activations, dtype):
     assert build(weights, activations, SWIGLU_OAI)(x * 10, gates, ids).dtype == dtype
 
 
-@pytest.mark.parametrize("gemm", ["portable", "hopper"])
+@pytest.mark.parametrize("gemm", ["portable", "mma", "hopper"])
 @sample()
 def test_fp16_tokens_are_not_rounded_to_bf16(build, device):
     weights = make_weights(device=device)
@@ -131,48 +130,19 @@ def test_full_half_and_quarter_tiles(build, device, tokens):
     assert build(weights, "nvfp4")(x, gates, ids).any(1).all()
 
 
-@hopper_only
-def test_the_narrower_teams_of_fp16(build, device):
-    weights = make_weights("nvfp4", 3, 256, 128, device, bias=torch.float16)
-    batch, subject = make_batch(weights, 220, top_k=1, dtype=torch.float16), build(weights, "bf16")
-    plan = subject.schedule(*batch).first.launch.plan
-    assert (plan.tile_rows, plan.team_rows) == (128, 64)
-    assert subject(*batch).any(1).all()
-
-
-@hopper_only
 @pytest.mark.parametrize("activations", ["fp8", "bf16", "nvfp4"])
 @pytest.mark.parametrize("activation", [SWIGLU_OAI, Activation("relu2", gated=False)], ids=["gated", "plain"])
 @pytest.mark.parametrize("long", ["first", "second"])
-@sample(activations="bf16", activation=SWIGLU_OAI, long="first")
+@sample(gemm="hopper", activations="bf16", activation=SWIGLU_OAI, long="first")
 def test_split_k(build, device, activations, activation, long):
     sizes = (2688, 128) if long == "first" else (128, 2688)
     weights = make_weights(
         "nvfp4", 1 if long == "second" else 4, *sizes, device, gated=activation.gated, bias=torch.bfloat16
     )
     batch = make_batch(weights, 1, top_k=1)
-    subject = build(weights, activations, activation, simulated_processors=132)
-    assert getattr(subject.schedule(*batch), long).launch.plan.split == 2
+    subject = build(weights, activations, activation, processors=132)
+    assert getattr(subject.schedule(*batch), long).tile.split > 1
     subject(*batch)
-
-
-@hopper_only
-@pytest.mark.parametrize("changes", [{"group": 2}, {"tile_rows": 256}])
-def test_the_tilings_of_very_large_experts(build, device, changes):
-    """Shapes that choose these themselves are too slow to simulate."""
-    bind = hopper.bind
-    if "group" in changes:
-        patch = mock.patch.object(hopper, "bind", lambda k, plan, *a, **o: bind(k, replace(plan, **changes), *a, **o))
-    else:
-        patch = mock.patch.object(hopper.HopperGemm, "tile_rows", lambda *args: 256)
-    weights = make_weights("nvfp4", 3, 384, 256, device)
-    x, gates, ids = make_batch(weights, 440, top_k=1)
-    ids[:, 0] = torch.bucketize(torch.arange(440), torch.tensor([300, 400]))
-    try:
-        with patch:
-            assert build(weights, "fp8")(x, gates, ids).any(1).all()
-    finally:
-        schedule_for.cache_clear()
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
@@ -196,7 +166,7 @@ def test_tokens_that_arrive_as_messages_give_the_same_bytes(build, device, activ
         "mxfp4" if "mx" in activations else "nvfp4", 2, 160 if "mx" in activations else 144, 64, device
     )
     batch, subject = make_batch(weights, 3), build(weights, activations)
-    message = TokenFormat.of(subject.layer.shape.gemm.activations, weights.hidden, 2)
+    message = TokenFormat.of(subject.layer.shape.gemm.input_format, weights.hidden, 2)
     assert torch.equal(subject(*batch, message=message), subject.unchecked(*batch))
 
 
@@ -246,13 +216,13 @@ def test_strided_and_misaligned_inputs(build, device):
     assert torch.equal(subject.unchecked(x.T.contiguous().T[1:], gates[1:], ids[1:]), want)
 
 
-@pytest.mark.parametrize("gemm", ["portable", "hopper"])
+@pytest.mark.parametrize("gemm", ["portable", "mma", "hopper"])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize(
     ("activations", "dtype"), [("bf16", torch.bfloat16), ("bf16", torch.float16), ("fp8", torch.bfloat16)]
 )
-@sample(format="nvfp4")
-@sample(activations="bf16", dtype=torch.bfloat16)
+@sample(gemm="hopper", format="nvfp4")
+@sample(gemm="mma", format="mxfp4", activations="bf16")
 def test_every_scale_with_every_code(build, device, format, activations, dtype):
     """Read the second GEMM's weights back through a unit matrix."""
     weights = make_weights(format, 1, 256, 128, device)
@@ -264,10 +234,12 @@ def test_every_scale_with_every_code(build, device, format, activations, dtype):
     subject = build(replace(weights, down=down), activations, SWIGLU)
     x, gates, ids = make_batch(weights, 128, top_k=1, dtype=dtype)
     coding = subject.layer.shape.gemm.coding(128, dtype)
-    unit = torch.eye(128)[:, k_order(128, coding.run) if coding.run else slice(None)].to(device, coding.dtype)
-    tiles = torch.tensor([1, 128, 0, 0, 0, 0, 128, 0, 0, 0, 0, 0], dtype=torch.int32, device=device)
+    unit = torch.eye(128)[:, coding.order.columns(128) if coding.order else slice(None)].to(device, coding.dtype)
     second = subject.schedule(x, gates, ids).second
-    got = second((unit, None, None), subject.layer.second, Routing(ids, None, None, None, tiles), dtype)
+    starts = range(0, 128, second.tile.pairs)
+    entries = [[len(starts), 128, 0, 0], *([0, start, start + second.tile.pairs, 0] for start in starts)]
+    table = torch.tensor(entries, dtype=torch.int32, device=device)
+    got = second(GemmInput(unit), subject.layer.second, Routing(ids, None, tile_table=table), dtype)
 
     error = (got.T.cpu().double() - oracle.dense(down, format, activations == "fp8")[0]).abs()
     values = oracle.block_scales(down, format)[0]

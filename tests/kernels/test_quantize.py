@@ -151,11 +151,38 @@ def test_triton_equals_torch(device, format, options, x):
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8"])
 def test_the_compiled_quantizer_gives_the_same_bytes(gpu, format):
     install(gpu)
-    # Every BF16 mantissa against every BF16 row maximum, at the bottom of the range as well.
+    # Every BF16 mantissa against every BF16 row maximum, at both ends of the range as well.
     mantissas = 1 + torch.arange(128) / 128
     grid = torch.cat([mantissas[:, None].expand(-1, 32) * 2, -mantissas.expand(128, -1)], dim=1)
-    x = torch.cat([grid, grid * 2.0**-118, torch.nn.functional.pad(ROWS["x"], (0, 32)).view(-1, 160)]).bfloat16()
+    others = torch.nn.functional.pad(ROWS["x"], (0, 32)).view(-1, 160)
+    x = torch.cat([grid, grid * 2.0**-118, grid * 2.0**126, others]).bfloat16()
+    x[-3, 5], x[-2, 40], x[-1, 159] = torch.nan, torch.inf, -torch.inf
     assert_same_bytes(quantize(x, format, backend="triton"), quantize(x, format, backend="torch"))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("format", "options"), [RECIPES[0], RECIPES[4], RECIPES[5]])
+def test_the_compiled_quantizer_on_other_types(dtype, format, options):
+    install("sm_120")
+    x = torch.randn(40, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-7, 4, 40)[:, None]
+    x[3, 5], x[4, 40], x[5, :20], x[6] = torch.nan, torch.inf, -0.0, 0.0
+    x = x.to(dtype)
+    assert_same_bytes(quantize(x, format, backend="triton", **options), quantize(x, format, backend="torch", **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 7), (torch.float16, 10)])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_every_mantissa_under_every_row_maximum(device, dtype, bits, format):
+    """The GPU's approximate reciprocal is not the simulator's."""
+    mantissas = 1 + torch.arange(2**bits, device=device) / 2**bits
+    values = torch.cat([mantissas * 2.0**-binade for binade in range(1, 20)])
+    grid = torch.cat([mantissas[:, None].expand(-1, 16), values.expand(len(mantissas), -1)], dim=1)
+    for exponent in range(-126, 128) if dtype == torch.bfloat16 else (-14, 0, 15):
+        x = (grid * 2.0**exponent).to(dtype)
+        got, want = quantize(x, format, backend="triton"), quantize(x, format, backend="torch")
+        assert torch.equal(got.data, want.data) and torch.equal(got.row_scales, want.row_scales), exponent
 
 
 @given(x=matrices(), format=st.sampled_from(["nvfp4", "mxfp4", "mxfp8", "fp8"]))

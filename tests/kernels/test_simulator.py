@@ -1,5 +1,6 @@
 """The simulator itself: it gets plain Triton kernels right, and it notices when ours are broken."""
 
+import itertools
 import re
 
 import pytest
@@ -75,8 +76,10 @@ def run_assembly(text, value=0, shift=0):
     return out[0].item()
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [*itertools.product(["sm_80", "sm_90"], [torch.bfloat16, torch.float16]), ("sm_89", torch.float8_e4m3fn)],
+)
 def test_a_plain_product(gpu, dtype):
     install(gpu)
     a, b = torch.randint(-8, 9, (2, 64, 320), generator=torch.Generator().manual_seed(0)).to(dtype)
@@ -134,6 +137,13 @@ def test_plain_scans_reductions_and_atomics(order):
         ("cvt.rzi.s32.f32 $0, $1;", 0x7F000000, 0x7FFFFFFF),
         ("cvt.rn.bf16x2.f32 $0, $1, 0f3F818000;", 0x3F808000, 0x3F803F82),  # both are ties
         ("fma.rn.f32 $0, $1, $1, 0fBF800002;", 0x3F800001, 0x28800000),  # 2^-46, lost if the product is rounded
+        ("max.relu.s32 $0, $1, -3;", 0xFFFFFFFE, 0),
+        (  # 2.5 and 0.75 are ties, -9 saturates, and -0.1 keeps its sign
+            "{ .reg .b8 a, b; cvt.rn.satfinite.e2m1x2.f32 a, $1, 0f3F400000;"
+            "cvt.rn.satfinite.e2m1x2.f32 b, 0fC1100000, 0fBDCCCCCD; mov.b32 $0, {a, b, a, a}; }",
+            0x40200000,
+            0x4242F842,
+        ),
         ("mul.ftz.f32 $0, $1, 0f3F000000;", 0x00800000, 0),
         ("min.xorsign.abs.f32 $0, $1, 0f40000000;", 0xC0400000, 0xC0000000),
     ],
@@ -164,7 +174,7 @@ def test_faults_are_reported(text, shift, message):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "capability", "kernel"), [("sm_80", 80, "portable"), ("sm_90", 90, "hopper"), ("sm_120", 120, "blackwell")]
+    ("gpu", "capability", "kernel"), [("sm_80", 80, "mma"), ("sm_90", 90, "hopper"), ("sm_120", 120, "blackwell")]
 )
 def test_the_triton_backend_takes_its_target_from_the_active_driver(gpu, capability, kernel):
     install(gpu, processors=3)

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
-from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.selfcheck import find_fault
 from fp4_moe_kernels.exchange.send import pack_triton, plan_send
 from fp4_moe_kernels.exchange.signal import _handshake_kernel
@@ -40,6 +40,7 @@ class Gpu:
 
 GPUS = {
     "sm_80": Gpu(GPUTarget("cuda", 80, 32), 163 * 1024, 108),
+    "sm_86": Gpu(GPUTarget("cuda", 86, 32), 99 * 1024, 82),
     "sm_89": Gpu(GPUTarget("cuda", 89, 32), 99 * 1024, 142),
     "sm_90": Gpu(GPUTarget("cuda", 90, 32), 227 * 1024, 132),
     "sm_100": Gpu(GPUTarget("cuda", 100, 32), 227 * 1024, 148),
@@ -126,14 +127,25 @@ def message(case):
     return TokenFormat.of(get_format(case.activations), case.hidden, case.top_k) if case.exchange else None
 
 
+def batch_of(case, tokens):
+    return Batch(tokens, case.top_k, case.experts, case.dtype, message(case))
+
+
 def build(case):
     """The layer, and a function that runs it on a number of tokens. No launch reads the small weights."""
     gemm = best_gemm(use(case.gpu), FORMATS[case.weights], get_format(case.activations), case.gemm)
     weights = random_weights(
-        case.weights, 1, 128, 128, torch.Generator(), gated=case.activation.gated,
-        bias=case.dtype if case.bias else None, input_scales=(1.0, 1.0),
-    )  # fmt: skip
+        case.weights,
+        1,
+        128,
+        128,
+        torch.Generator(),
+        gated=case.activation.gated,
+        bias=case.dtype if case.bias else None,
+        input_scales=(1.0, 1.0),
+    )
     layer = TritonLayer(weights, LayerShape(gemm, 128, 128, 1, case.activation))
+    layer.num_experts = case.experts // case.ranks
     layer.shape = replace(
         layer.shape, hidden=case.hidden, intermediate=case.intermediate, num_experts=case.experts // case.ranks
     )
@@ -158,11 +170,10 @@ def launches_of(schedule):
 def compile_layer(case, batches=None):
     """Every kernel that these batch sizes launch; by default, that any batch up to 16,384 does."""
     layer, run = build(case)
-    call = case.top_k, case.experts, case.dtype
     launches = {}
-    for tokens in batches or distinct_batches(layer.shape, 16384, *call):
+    for tokens in batches or [batch.tokens for batch in distinct_batches(layer.shape, batch_of(case, 16384))]:
         run(tokens)
-        launches |= dict.fromkeys(launches_of(schedule_for(layer.shape, tokens, *call, message(case))))
+        launches |= dict.fromkeys(launches_of(schedule_for(layer.shape, batch_of(case, tokens))))
     return [describe(kernel, launch.plan) for launch in launches for kernel in launch._compiled.values()]
 
 
@@ -186,16 +197,16 @@ def compile_wire(gpu, format):
         ids, raw = torch.empty(4, format.top_k, dtype=torch.int32), torch.empty(4, format.msg_size, dtype=torch.uint8)
         scale, peers = torch.empty(()) if format.spec.row_scale == "static" else None, torch.empty(8, dtype=torch.int64)
         arena = format.layout if format.scale_layout == "interleaved" else None
-        send = plan_send(format, target.native, format.slot_size, ranks=8, rank=1, num_experts=256, arena=arena)
+        send = plan_send(format, target.features, format.slot_size, ranks=8, rank=1, num_experts=256, arena=arena)
         out = allocate_rows(format, 4, 128, scale, torch.bfloat16, x.device)
         steps = {
-            "pack": lambda: pack_triton(format, x, ids, scale, target.native),
+            "pack": lambda: pack_triton(format, x, ids, scale, target.features),
             "send": lambda: send(4, x, scale, ids, ids.float(), ids, raw, peers, arena and raw, arena and ids, 4, 0, 0),
             "unpack": lambda: unpack_triton(format, raw, out, ids),
         }
         if format.spec.element and not format.prequantized:
             steps["quantize"] = lambda: quantize_triton(
-                x, format.spec, scale, format.hidden, format.layout, target.native
+                x, format.spec, scale, format.hidden, format.layout, target.features
             )
         for name, step in steps.items():
             for launch in LAUNCHES.values():
@@ -212,7 +223,7 @@ def compile_wire(gpu, format):
 def offsets_after_a_small_layer(case):
     """Whether the first GEMM takes the codes by 32-bit offsets: for small weights, and then for 4 GiB of them."""
     layer, run = build(case)
-    launch = schedule_for(layer.shape, 1, case.top_k, case.experts, case.dtype, None).first.launch
+    launch = schedule_for(layer.shape, batch_of(case, 1)).first.launch
     run(1)
     layer.first.codes = torch.nn.Parameter(torch.empty(2**32, dtype=torch.uint8, device="meta"), requires_grad=False)
     run(1)
@@ -223,7 +234,7 @@ def offsets_after_a_small_layer(case):
 def cache_keys_of(case, digest):
     """What Triton's disk cache would keep a layer's kernels under, were this the digest of the package's source."""
     layer, run = build(case)
-    launches = launches_of(schedule_for(layer.shape, 1, case.top_k, case.experts, case.dtype, None))
+    launches = launches_of(schedule_for(layer.shape, batch_of(case, 1)))
     for launch in launches:  # as in a new process
         launch.kernel.hash = None
         launch.kernel.device_caches.clear()

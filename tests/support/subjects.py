@@ -1,24 +1,26 @@
 """A Triton layer beside its reference, on a chosen GEMM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 from fp4_moe_kernels import SWIGLU
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
-from fp4_moe_kernels.backends.gpu.schedule import LayerShape, schedule_for
+from fp4_moe_kernels.backends.gpu.schedule import LayerShape
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import compare
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
 from fp4_moe_kernels.gemm.hopper import HopperGemm
+from fp4_moe_kernels.gemm.mma import MmaGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
 from fp4_moe_kernels.target import target_of
 from support.simulator.driver import install
 
-GEMMS = {"portable": PortableGemm, "hopper": HopperGemm, "blackwell": BlackwellGemm}
-SIMULATED_ON = {"hopper": "sm_90", "blackwell": "sm_120"}  # with no GPU; the portable GEMM is then interpreted
+GEMMS = {"portable": PortableGemm, "mma": MmaGemm, "hopper": HopperGemm, "blackwell": BlackwellGemm}
+# With no GPU. The portable GEMM is then interpreted.
+SIMULATED_ON = {"mma": "sm_89", "hopper": "sm_90", "blackwell": "sm_120"}
 
 
 class Subject:
@@ -27,7 +29,7 @@ class Subject:
     def __init__(self, gemm, weights, activation=SWIGLU, **options):
         shape = LayerShape(gemm, weights.hidden, weights.intermediate, weights.num_experts, activation, **options)
         self.layer = TritonLayer(weights, shape)
-        self.reference = ReferenceLayer(weights, activation, gemm.activations)
+        self.reference = ReferenceLayer(weights, activation, gemm.input_format)
 
     def __call__(self, x, topk_weights, topk_ids, expert_map=None, **options):
         return compare(self.layer, self.reference, x, topk_weights, topk_ids, expert_map, **options)
@@ -36,8 +38,7 @@ class Subject:
         return self.layer(x, topk_weights, topk_ids, expert_map)
 
     def schedule(self, x, topk_weights, topk_ids, expert_map=None):
-        num_ids = self.layer.num_experts if expert_map is None else len(expert_map)
-        return schedule_for(self.layer.shape, *topk_ids.shape, num_ids, x.dtype)
+        return self.layer.schedule(x, topk_ids, expert_map)
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,20 @@ class Builder:
     gemm: str
     device: torch.device
 
-    def __call__(self, weights, activations, activation=SWIGLU, simulated_processors=2, **options):
+    def __call__(self, weights, activations, activation=SWIGLU, processors=None, **options):
+        """With no GPU, `processors` sets the SMs that tiles are chosen for."""
         formats = FORMATS[weights.format], FORMATS[activations]
         if self.gemm == "blackwell" and not BlackwellGemm.takes(*formats):
             pytest.skip("FP4 tensor cores do not take this pair of formats")
         if self.device.type == "cpu" and self.gemm in SIMULATED_ON:
-            install(SIMULATED_ON[self.gemm], simulated_processors)
+            install(SIMULATED_ON[self.gemm])
         target = target_of(self.device, "triton")
+        if self.device.type == "cpu" and processors:
+            target = replace(target, processors=processors)
         if self.gemm == "hopper" and not target.is_hopper:
             pytest.skip(f"needs sm_90, and this GPU is sm_{target.capability}")
+        if self.gemm == "mma" and not MmaGemm.takes(target, formats[1]):
+            pytest.skip(f"needs sm_80 or later, and sm_89 for fp8; this GPU is sm_{target.capability}")
         if self.gemm == "blackwell" and not target.has_fp4_cores:
             pytest.skip(f"needs sm_100 or later, and this GPU is sm_{target.capability}")
         return Subject(GEMMS[self.gemm](target, *formats), weights, activation, **options)

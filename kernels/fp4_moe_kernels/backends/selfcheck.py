@@ -1,20 +1,22 @@
 """Running the kernels against the reference before they are trusted."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from fp4_moe_kernels.activation import Activation
-from fp4_moe_kernels.backends.base import Layer, local_experts
+from fp4_moe_kernels.backends.base import Halves, Layer, local_experts
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
-from fp4_moe_kernels.backends.gpu.schedule import LayerShape, distinct_batches, schedule_for
+from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, Schedule, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.formats.message import Messages, TokenFormat, pack_torch
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
+from fp4_moe_kernels.gemm.base import Product
 from fp4_moe_kernels.synthetic import random_weights
 
 # Relative to the norm of each row, and of all rows. Rounding to BF16 alone gives about 0.002.
@@ -53,27 +55,38 @@ def compare(
     tokens: Tensor | slice = slice(None),
     message: TokenFormat | None = None,
 ) -> Tensor:
-    """Run the layer, check each half of it on `tokens`, and return its output. With `message`, x goes in packed.
+    """Run the layer, check each half of it on `tokens`, and return its output. With `message`, x goes in packed."""
+    source = x if message is None else _as_messages(message, x, topk_ids, layer)
+    halves = layer.halves(source, topk_weights, topk_ids, expert_map, tokens)
+    experts = local_experts(topk_ids[tokens], layer.num_experts, expert_map)
+    _check_halves(halves, reference, x, topk_weights, experts, tokens)
+    return halves.output
+
+
+def _as_messages(format: TokenFormat, x: Tensor, topk_ids: Tensor, layer: Layer) -> Messages:
+    packed = pack_torch(format, x, topk_ids, layer.input_scale)
+    return Messages(format, pad(packed, (0, format.slot_size - format.msg_size)), x.dtype)
+
+
+def _check_halves(
+    halves: Halves, reference: ReferenceLayer, x: Tensor, topk_weights: Tensor, experts: Tensor, tokens: Tensor | slice
+) -> None:
+    """experts: [sampled tokens, top_k], as the reference numbers them.
 
     The second half starts from the kernels' own activations. End to end, a last bit's difference before
     requantizing grows to a few percent, which would hide real faults.
     """
-    source: Tensor | Messages = x
-    if message is not None:
-        packed = pack_torch(message, x, topk_ids, layer.input_scale)
-        source = Messages(message, pad(packed, (0, message.slot_size - message.msg_size)), x.dtype)
-    hidden, out = layer.halves(source, topk_weights, topk_ids, expert_map, tokens)
-    experts = local_experts(topk_ids[tokens], layer.num_experts, expert_map)
     live = experts.flatten() >= 0
-    hidden = hidden.where(live[:, None], 0.0)
+    hidden = halves.hidden.where(live[:, None], 0.0)
     slack = _FP8_SLACK if x.is_cuda and reference.activations.name == "fp8" else 1
     require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live], slack)
-    require_close("second", out[tokens], reference.output(hidden, topk_weights[tokens], experts), slack)
-    return out
+    require_close("second", halves.output[tokens], reference.output(hidden, topk_weights[tokens], experts), slack)
 
 
 def require_close(half: str, got: Tensor, want: Tensor, slack: float) -> None:
-    error, size = (got.double() - want.double()).norm(dim=1), want.double().norm(dim=1)
+    """Both are [rows, columns]."""
+    error = (got.double() - want.double()).norm(dim=1)
+    size = want.double().norm(dim=1)
     if not ((error <= slack * WORST_ROW * size).all() and error.norm() <= slack * ALL_ROWS * size.norm()):
         raise KernelMismatchError(
             f"the {half} half of the layer is off by {error.norm() / size.norm():.2%}, "
@@ -81,21 +94,112 @@ def require_close(half: str, got: Tensor, want: Tensor, slack: float) -> None:
         )
 
 
+class _TrialLayer(TritonLayer):
+    """A layer of the real shape, so that these are the very kernels that will serve, with only a few experts filled in.
+
+    While `crowded`, a persistent kernel gets so few programs that each takes several units of every tile.
+    """
+
+    crowded = False
+
+    def __init__(self, weights: ExpertWeights, shape: LayerShape, places: Tensor) -> None:
+        super().__init__(weights, shape)
+        for parameter in self.parameters():
+            few = parameter.data
+            parameter.data = few.new_empty(shape.num_experts, *few.shape[1:])
+            parameter.data[places] = few
+
+    def schedule(self, x: Tensor | Messages, topk_ids: Tensor, expert_map: Tensor | None) -> Schedule:
+        schedule = super().schedule(x, topk_ids, expert_map)
+        if not self.crowded or schedule.first.most_programs is None:
+            return schedule
+        return replace(schedule, first=_crowd(schedule.first), second=_crowd(schedule.second))
+
+
+def _crowd(product: Product) -> Product:
+    assert product.most_programs is not None
+    units_of_a_tile = product.launch.plan.strips * product.tile.split
+    return replace(product, most_programs=max(1, min(product.most_programs, units_of_a_tile // 3)))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A layer and its reference on a few random experts. places: [those experts], where the layer holds each."""
+
+    layer: Layer
+    reference: ReferenceLayer
+    weights: ExpertWeights
+    places: Tensor
+    usage: Usage
+    generator: torch.Generator
+
+    def first_fault(self, tile_pairs: dict[int, int]) -> str | None:
+        """`tile_pairs` holds each count of tokens to try, with the pairs of its tiles."""
+        for tokens, pairs in tile_pairs.items():
+            try:
+                self._check(tokens, pairs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a compiler can fail in any way
+                return f"with a batch of {tokens}, {type(error).__name__}: {error}"
+        return None
+
+    def _check(self, tokens: int, tile_pairs: int) -> None:
+        usage = self.usage
+        x, topk_weights, trial_ids = self._batch(tokens, tile_pairs)
+        ids = self.places[trial_ids].where(trial_ids >= 0, -1)
+        expert_map = None
+        if usage.num_ids is not None:
+            expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=x.device)
+            expert_map[self.layer.num_experts :] = -1
+        source: Tensor | Messages = x
+        if usage.from_exchange:
+            message = TokenFormat.of(self.reference.activations, self.weights.hidden, usage.top_k)
+            source = _as_messages(message, x, ids, self.layer)
+        sample = (ids >= 0).any(1)
+        self._set_crowded(True)
+        halves = self.layer.halves(source, topk_weights, ids, expert_map, sample)
+        _check_halves(halves, self.reference, x, topk_weights, trial_ids[sample].long(), sample)
+        self._set_crowded(False)
+        if not torch.equal(self.layer.forward(source, topk_weights, ids, expert_map), halves.output):
+            raise KernelMismatchError("two runs gave different bytes")
+
+    def _set_crowded(self, crowded: bool) -> None:
+        if isinstance(self.layer, _TrialLayer):
+            self.layer.crowded = crowded
+
+    def _batch(self, tokens: int, tile_pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+        """As far as the batch allows, its experts get one row, a quarter, a half, and a full tile and a bit."""
+        device = self.weights.device
+        top_k = self.usage.top_k
+        random: dict[str, Any] = {"generator": self.generator, "device": device}
+        counts = torch.tensor([1, tile_pairs // 4, tile_pairs // 2, tile_pairs + 3], device=device)
+        chosen = torch.repeat_interleave(counts[-self.weights.num_experts :])[: tokens * top_k].int()
+        ids = torch.full((tokens * top_k,), -1, dtype=torch.int32, device=device)
+        ids[torch.randperm(len(ids), **random)[: len(chosen)]] = chosen
+        x = torch.randn(tokens, self.weights.hidden, dtype=self.usage.dtype, **random)
+        topk_weights = 0.5 + torch.rand(tokens, top_k, dtype=torch.float32, **random)
+        return x, topk_weights, ids.view(tokens, top_k)
+
+
 @functools.cache
 def find_fault(shape: LayerShape, usage: Usage, bias: torch.dtype | None, device: torch.device) -> str | None:
-    """Why this layer's kernels cannot be used, or None.
+    """Why this layer's kernels cannot be used, or None. Every batch reaches the layer's last expert."""
+    generator = torch.Generator(device).manual_seed(0)
+    count = min(_EXPERTS, shape.num_experts)
+    sizes = (count, shape.hidden, shape.intermediate)
+    weights = _trial_weights(shape.gemm.weight_format.name, sizes, shape.activation, bias, generator)
+    places = torch.tensor([shape.num_experts - 1, *range(count - 1)], dtype=torch.int32, device=device)
+    reference = ReferenceLayer(weights, shape.activation, shape.gemm.input_format)
+    trial = _Trial(_TrialLayer(weights, shape, places), reference, weights, places, usage, generator)
 
-    The layer has the real shape, so these are the very kernels that will serve. Only its first few
-    experts exist, with random weights, and no pair is routed to the others.
-    """
-    gemm, generator = shape.gemm, torch.Generator(device).manual_seed(0)
-    sizes = min(_EXPERTS, shape.num_experts), shape.hidden, shape.intermediate
-    weights = _trial_weights(gemm.weights.name, sizes, shape.activation, bias, generator)
-    reference = ReferenceLayer(weights, shape.activation, gemm.activations)
-    call = usage.top_k, usage.num_ids or shape.num_experts, usage.dtype
-    batches = [1, 17] if usage.max_tokens is None else distinct_batches(shape, usage.max_tokens, *call)
-    tile_rows = {tokens: schedule_for(shape, tokens, *call).dispatch.tile_rows for tokens in batches}
-    return _rehearse(TritonLayer(weights, shape), reference, weights, tile_rows, usage, generator)
+    largest = Batch(usage.max_tokens or 1, usage.top_k, usage.num_ids or shape.num_experts, usage.dtype)
+    if usage.max_tokens is None:
+        counts = [1, 17, *(tokens.start for tokens, _ in shape.tiles if tokens.start > 0)]
+        batches = [largest._replace(tokens=tokens) for tokens in counts]
+    else:
+        batches = distinct_batches(shape, largest)
+    return trial.first_fault({batch.tokens: schedule_for(shape, batch).first.tile.pairs for batch in batches})
 
 
 @functools.cache
@@ -113,8 +217,9 @@ def find_cpu_fault(
     weights = _trial_weights(weight_format, (_EXPERTS, 160, 96), activation, bias, generator)
     layer = CpuLayer(weights, activation, activations)
     reference = ReferenceLayer(weights, activation, activations)
-    tile_rows = dict.fromkeys([1, 2 * TILE_ROWS // usage.top_k], TILE_ROWS)
-    return _rehearse(layer, reference, weights, tile_rows, usage, generator)
+    places = torch.arange(_EXPERTS, dtype=torch.int32, device="cpu")
+    trial = _Trial(layer, reference, weights, places, usage, generator)
+    return trial.first_fault(dict.fromkeys([1, 2 * TILE_ROWS // usage.top_k], TILE_ROWS))
 
 
 def _trial_weights(
@@ -125,44 +230,5 @@ def _trial_weights(
     generator: torch.Generator,
 ) -> ExpertWeights:
     """sizes: experts, hidden and intermediate."""
-    input_scales = NVFP4_RANGE / 8, NVFP4_RANGE / 64
+    input_scales = (NVFP4_RANGE / 8, NVFP4_RANGE / 64)
     return random_weights(format, *sizes, generator, gated=activation.gated, bias=bias, input_scales=input_scales)
-
-
-def _rehearse(
-    layer: Layer,
-    reference: ReferenceLayer,
-    weights: ExpertWeights,
-    tile_rows: dict[int, int],
-    usage: Usage,
-    generator: torch.Generator,
-) -> str | None:
-    """The first fault, or None. `tile_rows` holds each batch size to try, with the rows of its tiles."""
-    expert_map = None
-    if usage.num_ids is not None:
-        expert_map = torch.arange(usage.num_ids, dtype=torch.int32, device=weights.device)
-        expert_map[layer.num_experts :] = -1
-    message = TokenFormat.of(reference.activations, weights.hidden, usage.top_k) if usage.from_exchange else None
-    for tokens, rows in tile_rows.items():
-        x, topk_weights, ids = _case(weights, tokens, rows, usage, generator)
-        try:
-            compare(layer, reference, x, topk_weights, ids, expert_map, (ids >= 0).any(1), message)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a compiler can fail in any way
-            return f"with a batch of {tokens}, {type(error).__name__}: {error}"
-    return None
-
-
-def _case(
-    weights: ExpertWeights, tokens: int, tile_rows: int, usage: Usage, generator: torch.Generator
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As far as the batch allows, its experts get a full, a half, a quarter and a one-row tile."""
-    device, pairs = weights.device, tokens * usage.top_k
-    counts = torch.tensor([1, tile_rows // 4, tile_rows // 2, tile_rows + 3][-weights.num_experts :], device=device)
-    chosen = torch.repeat_interleave(counts)[:pairs].int()
-    ids = torch.full((pairs,), -1, dtype=torch.int32, device=device)
-    ids[torch.randperm(pairs, generator=generator, device=device)[: len(chosen)]] = chosen
-    x = torch.randn(tokens, weights.hidden, generator=generator, dtype=usage.dtype, device=device)
-    topk_weights = 0.5 + torch.rand(tokens, usage.top_k, generator=generator, dtype=torch.float32, device=device)
-    return x, topk_weights, ids.view(tokens, -1)

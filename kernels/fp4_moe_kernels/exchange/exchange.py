@@ -18,9 +18,9 @@ from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_kernels.messages import check_tokens
 from fp4_moe_kernels.ops.combine import plan_combine
 from fp4_moe_kernels.ops.launch import aligned
-from fp4_moe_kernels.ops.route import Experts, Routing
+from fp4_moe_kernels.ops.route import Router, Routing
 from fp4_moe_kernels.quantizer import static_multiplier
-from fp4_moe_kernels.target import launching_on, target_of, uses_triton
+from fp4_moe_kernels.target import Features, launching_on, target_of, uses_triton
 
 
 @dataclass(frozen=True)
@@ -179,11 +179,18 @@ class Exchange:
             raise ValueError("combine follows dispatch, and takes one BF16 or FP16 row for each row of its result.")
         self._round = None
         if weighted and self.triton:
-            experts = Experts(self.num_local, len(self.expert_map), self.format.top_k)
-            combine = plan_combine(experts, rows.shape[1], rows.shape[1], 1, len(round.ids), rows.dtype, False)
+            combine = plan_combine(
+                Router(self.num_local, len(self.expert_map), self.format.top_k),
+                hidden=rows.shape[1],
+                width=rows.shape[1],
+                split=1,
+                tokens=len(round.ids),
+                dtype=rows.dtype,
+                features=Features(),
+            )
             with launching_on(self.device):
                 routing = Routing(round.ids, self.expert_map, row_of_pair=round.row_of_pair)
-                partial = combine(aligned(rows), None, None, round.weights, routing)
+                partial = combine(aligned(rows), round.weights, routing)
         else:
             here = local_experts(round.ids, self.num_local, self.expert_map)[..., None] >= 0
             partial = rows[round.row_of_pair]

@@ -18,7 +18,8 @@ from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.ops.launch import Launch, aligned, bind
 from fp4_moe_kernels.ops.layouts import store_scales
 from fp4_moe_kernels.ops.numerics import bits_of
-from fp4_moe_kernels.ops.quantize import RowCoding, code_tile, load_rows
+from fp4_moe_kernels.ops.quantize import RowCoding, encode_rows, load_rows
+from fp4_moe_kernels.target import Features
 
 NO_EXPERT = tl.constexpr(message.NO_EXPERT)
 
@@ -93,7 +94,7 @@ def _send_kernel(
             scales = tl.load(x_ptr + token * P.copied + M.scales_offset + block, live & (block < M.num_scales), 0)
     else:
         x = load_rows(x_ptr, token + one, token + one < tokens, M.hidden, C)
-        body, scales, row_scale = code_tile(x, global_ptr, C)
+        body, scales, row_scale = encode_rows(x, global_ptr, C)
         if M.row_scale_size:  # a BF16 number is the top half of its FP32 bits
             word = bits_of(tl.sum(row_scale)) >> 8 * (4 - M.row_scale_size)
             trailer |= place(word, at, P.trailer_start, M.row_scale_size, M.row_scale_size)
@@ -122,18 +123,20 @@ def _send_kernel(
             store_scales(arena_ptr + tl.multiple_of(peer, 16), scales, row, row >= 0, ARENA)
 
 
-def plan_send(format: TokenFormat, native: bool, slot_size: int, **where: object) -> Launch:
+def plan_send(format: TokenFormat, features: Features, slot_size: int, **where: object) -> Launch:
     spec, per_byte = format.spec, 2 if format.payload_size < format.hidden else 1
     # Wide enough that the zeros past the row fill the payload's padding, and the arena's.
     width = max(format.quant_size * per_byte, ScaleLayout("interleaved", format.num_scales).width * spec.block)
-    coding = RowCoding(spec, torch.uint8, width, native=native)
+    coding = RowCoding(spec, torch.uint8, width, features)
     plan = SendPlan(format, coding, slot_size, **where)  # type: ignore[arg-type]
-    return bind(_send_kernel, plan, False, num_warps=max(1, min(16, triton.next_power_of_2(format.hidden) // 1024)))
+    return bind(_send_kernel, plan, num_warps=max(1, min(16, triton.next_power_of_2(format.hidden) // 1024)))
 
 
-def pack_triton(format: TokenFormat, x: Tensor, topk_ids: Tensor, global_scale: Tensor | None, native: bool) -> Tensor:
+def pack_triton(
+    format: TokenFormat, x: Tensor, topk_ids: Tensor, global_scale: Tensor | None, features: Features
+) -> Tensor:
     messages = torch.empty(len(x), format.msg_size, dtype=torch.uint8, device=x.device)
     if len(x):
         inputs = aligned(x), global_scale, aligned(topk_ids), None, None
-        plan_send(format, native, format.msg_size)(len(x), *inputs, messages, None, None, None, len(x), 0, 0)
+        plan_send(format, features, format.msg_size)(len(x), *inputs, messages, None, None, None, len(x), 0, 0)
     return messages

@@ -49,7 +49,7 @@ class Transport:
         self.format, self.ranks, self.device = format, ranks, ranks.owners.device
         self.slot_size = format.slot_size
         self._launch = plan_send(
-            format, target_of(self.device).native, self.slot_size,
+            format, target_of(self.device).features, self.slot_size,
             ranks=ranks.size, rank=ranks.rank, num_experts=len(ranks.owners), arena=arena,
         )  # fmt: skip
 

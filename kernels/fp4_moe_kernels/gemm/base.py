@@ -1,30 +1,29 @@
-"""What the layer asks of a grouped GEMM, and the parts that all of them share."""
+"""What the layer asks of a grouped GEMM."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fp4_moe_kernels.activation import Activation
 from fp4_moe_kernels.formats.spec import Format
+from fp4_moe_kernels.gemm.tiles import STEP, Tile, split_to_fill
 from fp4_moe_kernels.matrix import Matrix
-from fp4_moe_kernels.ops.activation import activate_tile
-from fp4_moe_kernels.ops.launch import Launch
-from fp4_moe_kernels.ops.quantize import Operand, RowCoding
-from fp4_moe_kernels.ops.route import Experts, Routing, most_tiles
-from fp4_moe_kernels.target import Target
+from fp4_moe_kernels.ops.launch import Buffer, Launch
+from fp4_moe_kernels.ops.quantize import GemmInput, RowCoding
+from fp4_moe_kernels.ops.route import Router, Routing, most_tiles
+from fp4_moe_kernels.target import Features, Target
 
-ALIGNMENT = 128  # N and K are padded to it
 PANEL_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One GEMM at one class of batch size. Each GEMM's plan adds its own tiling to these fields.
+    """One GEMM at one class of batch size: [pairs, k] against each expert's [n, k].
 
     The first GEMM is the one with an activation. It gathers its input rows by token, and applies their
     row scales and its bias. The second reads sorted rows, and leaves both to combine.
@@ -33,94 +32,158 @@ class Problem:
     n: int
     k: int
     block: int  # weights to a scale
-    experts: Experts
+    router: Router
     activation: Activation | None
-    tile_rows: int
     direct: bool  # nothing is sorted: each pair is a tile
+    feeds_gemm: bool  # unless K is split, no kernel runs between this GEMM and the next
+    features: Features
+
+
+@dataclass(frozen=True)
+class GemmPlan(Problem):
+    """All that is compiled into a GEMM's kernel."""
+
+    tile: Tile
+
+    @property
+    def strips(self) -> int:
+        """How many runs of `tile.weight_rows` cover the matrix. On Hopper the last may be half empty."""
+        return math.ceil(self.n / self.tile.weight_rows)
+
+    @property
+    def hand_over(self) -> bool:
+        """Whether the next kernel may start early. A GEMM that starts beside another spreads badly over the SMs."""
+        return not self.feeds_gemm or self.tile.split > 1
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a plan may depend on without being compiled into it."""
+    """What the choice of a tile may depend on without being compiled into the kernel."""
 
+    tile_pairs: int
     tiles: int  # expected at most
-    rows_per_expert: float
-    operand: torch.dtype
+    pairs_per_expert: float
     may_split: bool
-    feeds_gemm: bool  # no kernel runs between this GEMM and the next
+
+
+class GemmTensors(NamedTuple):
+    """The arguments of every GEMM's kernel, with None for those that it has no use for.
+
+    x, x_block_scales, x_row_scales: a `GemmInput`. codes, scales, row_scales, bias: a `Matrix`. y: the result.
+    """
+
+    x: Buffer
+    x_block_scales: Buffer
+    x_row_scales: Buffer
+    codes: Buffer
+    scales: Buffer
+    row_scales: Buffer
+    bias: Buffer
+    y: Buffer
 
 
 @dataclass(frozen=True)
 class Product:
-    """A planned GEMM. Its plan has the fields of `Problem`, and `columns` and `split`."""
+    """A planned GEMM, whose launch holds a `GemmPlan`. Only a persistent kernel has `most_programs`."""
 
     launch: Launch
-    most_programs: int = 2**31 - 1
+    most_programs: int | None = None
 
-    def __call__(self, x: Operand, matrix: Matrix, routing: Routing, dtype: torch.dtype) -> Tensor:
+    @property
+    def tile(self) -> Tile:
+        return self.launch.plan.tile
+
+    def units_of_work(self, pairs: int) -> int:
+        """At most, since the count of tiles stays on the device."""
+        plan = self.launch.plan
+        return most_tiles(pairs, plan.router.num_local, plan.tile.pairs, plan.direct) * plan.strips * plan.tile.split
+
+    def __call__(self, x: GemmInput, matrix: Matrix, routing: Routing, dtype: torch.dtype) -> Tensor:
         """Sorted rows [pairs, width] of `dtype`; or FP32 [pairs, split, n], not activated, if K is split."""
-        plan, pairs = self.launch.plan, routing.ids.numel()
-        data, scales, row_scales = x
-        first = plan.activation is not None
-        if plan.split > 1:
-            y = torch.empty(pairs, plan.split, plan.n, dtype=torch.float32, device=data.device)
+        plan = self.launch.plan
+        pairs = routing.ids.numel()
+        is_first = plan.activation is not None
+        if plan.tile.split > 1:
+            y = torch.empty(pairs, plan.tile.split, plan.n, dtype=torch.float32, device=x.data.device)
         else:
-            width = plan.n // 2 if first and plan.activation.gated else plan.n
-            y = torch.empty(pairs, width, dtype=dtype, device=data.device)
-        work = most_tiles(pairs, plan.experts.local, plan.tile_rows, plan.direct) * plan.columns * plan.split
-        self.launch(
-            min(work, self.most_programs), data, scales, row_scales if first else None,
-            matrix.codes, matrix.scales, matrix.row_scales, matrix.bias if first else None, y,
-            routing.pair_of_row if first else None, routing.ids if plan.direct else routing.tiles,
-            routing.expert_map if plan.direct else None, pairs,
-        )  # fmt: skip
+            width = plan.n // 2 if is_first and plan.activation.gated else plan.n
+            y = torch.empty(pairs, width, dtype=dtype, device=x.data.device)
+        tensors = GemmTensors(
+            x=x.data,
+            x_block_scales=x.block_scales,
+            x_row_scales=x.row_scales if is_first else None,
+            codes=matrix.codes,
+            scales=matrix.scales,
+            row_scales=matrix.row_scales,
+            bias=matrix.bias if is_first else None,
+            y=y,
+        )
+        programs = self.units_of_work(pairs)
+        if self.most_programs is not None:
+            programs = min(programs, self.most_programs)
+        self.launch(programs, tensors, routing, pairs)
         return y
 
 
 @dataclass(frozen=True)
 class GroupedGemm(ABC):
+    """A kernel, with its weight encoding and its tiles. Its choices are pure functions: serving times nothing."""
+
     target: Target
-    weights: Format
-    activations: Format
+    weight_format: Format
+    input_format: Format
 
     name: ClassVar[str]
 
     @property
-    def native(self) -> bool:
-        """Whether the kernels around this GEMM may use the instructions of sm_90 and later."""
-        return self.target.native
+    def features(self) -> Features:
+        """What this GEMM, and the kernels around it, may use."""
+        return self.target.features
 
     @abstractmethod
     def coding(self, width: int, dtype: torch.dtype) -> RowCoding:
-        """How it wants the rows of a model of `dtype`."""
+        """How its input [rows, width] must be written, in a model whose type is `dtype`."""
 
     @abstractmethod
     def encode(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The `Encoder` of its weights."""
 
     @abstractmethod
-    def tile_rows(self, rows_per_expert: float, shortest_k: int) -> int:
-        """Pairs to a tile, in both GEMMs."""
+    def tile_pairs(self, pairs_per_expert: float, shortest_k: int, batch_invariant: bool) -> int:
+        """The default pairs to a tile, for both GEMMs of a layer."""
 
     @abstractmethod
-    def plan(self, problem: Problem, workload: Workload) -> Product:
-        """A pure function of its arguments: nothing is timed while serving."""
+    def default_tile(self, problem: Problem, workload: Workload) -> Tile:
+        """One of `tiles`, with `workload.tile_pairs` pairs, and perhaps with a split or a group."""
+
+    @abstractmethod
+    def tiles(self, problem: Problem) -> Iterator[Tile]:
+        """Every tile that its kernel can take for this problem. Each may also be split or grouped."""
+
+    @abstractmethod
+    def product(self, plan: GemmPlan) -> Product:
+        """Its kernel, ready to launch."""
 
     def value_type(self, dtype: torch.dtype) -> torch.dtype:
         """BF16 holds every element times its block scale exactly, whatever the model's type."""
-        return dtype if self.activations.element is None else torch.bfloat16
+        return dtype if self.input_format.element is None else torch.bfloat16
+
+    def split_for(self, problem: Problem, workload: Workload, tile: Tile, programs_per_sm: int = 1) -> int:
+        """The parts of K that give each SM so many programs."""
+        if not workload.may_split:
+            return 1
+        programs = workload.tiles * math.ceil(problem.n / tile.weight_rows)
+        return split_to_fill(programs_per_sm * self.target.processors, programs, problem.k // tile.step)
+
+
+def group_for(problem: Problem, workload: Workload) -> int:
+    """Tiles go in groups of 1,024 pairs where an expert has many, and its matrix is too large to stay in L2."""
+    if workload.pairs_per_expert >= 512 and problem.n * problem.k > 2**25:
+        return 1024 // workload.tile_pairs
+    return 1
 
 
 def to_panels(tensor: Tensor, k: int) -> Tensor:
     """[experts, N, bytes] to [experts, N / 64, K / 128, 64, bytes of 128 values]: a step's load is one run."""
     experts, n = tensor.shape[:2]
-    return tensor.reshape(experts, n // PANEL_ROWS, PANEL_ROWS, k // ALIGNMENT, -1).transpose(2, 3)
-
-
-@triton.jit
-def finish_tile(z: tl.tensor, P: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """Scaled sums [weight rows, pairs] to what is stored, [pairs, columns]."""
-    A: tl.constexpr = P.activation
-    if A is not None and P.split == 1:
-        z = activate_tile(z, A, FAST)
-    return z.permute(1, 0)
+    return tensor.reshape(experts, n // PANEL_ROWS, PANEL_ROWS, k // STEP, -1).transpose(2, 3)

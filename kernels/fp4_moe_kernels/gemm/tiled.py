@@ -1,57 +1,45 @@
-"""The frame of a grouped GEMM in plain Triton: one program for each (tile of pairs, column of weight rows).
+"""The frame of a grouped GEMM in plain Triton, with one program for each unit of work.
 
 A target supplies only the loop over K, as the `multiply` of `tiled_gemm`.
 """
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 
-from fp4_moe_kernels.gemm.base import Problem, finish_tile
-from fp4_moe_kernels.ops.numerics import follow_previous_kernel, narrow, widen
-from fp4_moe_kernels.ops.route import local_expert, read_tile
-
-
-@dataclass(frozen=True)
-class TiledPlan(Problem):
-    weight_rows: int
-    native: bool
-    split = 1
-
-    @property
-    def columns(self) -> int:
-        return self.n // self.weight_rows
+from fp4_moe_kernels.gemm.base import GemmTensors
+from fp4_moe_kernels.gemm.work import finish_tile, input_rows, locate, wait_for_tiles
+from fp4_moe_kernels.ops.numerics import narrow, widen
+from fp4_moe_kernels.ops.route import Routing
 
 
 @triton.jit
 def tiled_gemm(
-    x_ptr: tl.tensor, x_blocks_ptr: tl.tensor, x_scales_ptr: tl.tensor, codes_ptr: tl.tensor,
-    scales_ptr: tl.tensor, row_scales_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    pair_of_row_ptr: tl.tensor, tiles_ptr: tl.tensor, map_ptr: tl.tensor, P: tl.constexpr, multiply: tl.constexpr,
-) -> None:  # fmt: skip
-    """`multiply` gives the FP32 sums [weight rows, pairs] of input rows against stacked weight rows."""
-    follow_previous_kernel(False, P.native)
-    tile, n = tl.program_id(0) // P.columns, tl.program_id(0) % P.columns * P.weight_rows
-    if P.direct:  # tiles_ptr holds the top-k ids
-        expert, start, end = local_expert(tl.load(tiles_ptr + tile), map_ptr, P), tile, tile + 1
-        needed = expert < P.experts.local
-    else:
-        expert, start, end = read_tile(tiles_ptr, tile)
-        needed = tile < tl.load(tiles_ptr)
-    if needed:
-        row = start + tl.arange(0, P.tile_rows)
-        source = tl.minimum(row, end - 1)  # spare rows repeat the last, so that the loop needs no mask
-        if P.activation is not None:
-            source = (source if P.direct else tl.load(pair_of_row_ptr + source)) // P.experts.top_k
-        weight_row = expert.to(tl.int64) * P.n + n + tl.arange(0, P.weight_rows)
-        z = multiply(x_ptr, x_blocks_ptr, codes_ptr, scales_ptr, source.to(tl.int64), weight_row, P)
-        z *= tl.load(row_scales_ptr + weight_row)[:, None]
-        if x_scales_ptr is not None:
-            z *= tl.load(x_scales_ptr + source)[None, :]
-        if bias_ptr is not None:
-            z += widen(tl.load(bias_ptr + weight_row))[:, None]
-        y = narrow(finish_tile(z, P, P.native), y_ptr.dtype.element_ty)
-        SHRINK: tl.constexpr = P.weight_rows // y.shape[1]
-        column = tl.multiple_of(n // SHRINK, 16) + tl.arange(0, y.shape[1])
-        tl.store(y_ptr + row[:, None].to(tl.int64) * (P.n // SHRINK) + column[None, :], y, (row < end)[:, None])
+    tensors: GemmTensors, routing: Routing, num_pairs: tl.tensor, PLAN: tl.constexpr, multiply: tl.constexpr
+) -> None:
+    """`multiply(tensors, work, x_row, weight_row, PLAN)` gives the FP32 sums [weight rows, pairs].
+
+    x_row: int64 [pairs], rows of the input. weight_row: int64 [weight rows], rows of all experts' stacked matrices.
+    """
+    TILE: tl.constexpr = PLAN.tile
+    num_tiles = wait_for_tiles(routing, num_pairs, PLAN)
+    if tl.program_id(0) < num_tiles * PLAN.strips * TILE.split:
+        work = locate(tl.program_id(0), num_tiles, routing, PLAN)
+        row = work.start_row + tl.arange(0, TILE.pairs)
+        # Spare rows repeat the last, so that the loop needs no mask.
+        x_row = input_rows(tl.minimum(row, work.end_row - 1), work, routing, PLAN).to(tl.int64)
+        first_column = work.strip * TILE.weight_rows
+        weight_row = work.expert.to(tl.int64) * PLAN.n + first_column + tl.arange(0, TILE.weight_rows)
+
+        sums = multiply(tensors, work, x_row, weight_row, PLAN)
+        sums *= tl.load(tensors.row_scales + weight_row)[:, None]
+        if tensors.x_row_scales is not None:
+            sums *= tl.load(tensors.x_row_scales + x_row)[None, :]
+        if tensors.bias is not None:
+            sums += widen(tl.load(tensors.bias + weight_row, mask=work.part == 0, other=0.0))[:, None]
+
+        y = narrow(finish_tile(sums, PLAN), tensors.y.dtype.element_ty)
+        ROWS_TO_A_COLUMN: tl.constexpr = TILE.weight_rows // y.shape[1]  # two, if gate and up became one
+        y_row = row.to(tl.int64) * TILE.split + work.part
+        column = tl.multiple_of(first_column // ROWS_TO_A_COLUMN, 16) + tl.arange(0, y.shape[1])
+        y_at = tensors.y + y_row[:, None] * (PLAN.n // ROWS_TO_A_COLUMN) + column[None, :]
+        tl.store(y_at, y, mask=(row < work.end_row)[:, None])

@@ -5,19 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
-def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    if FAST:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+def tanh(x: tl.tensor, FAST_TANH: tl.constexpr) -> tl.tensor:
+    if FAST_TANH:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         return 2.0 / (1.0 + tl.exp(-2.0 * x)) - 1.0
 
 
 @triton.jit
-def times_sigmoid(value: tl.tensor, x: tl.tensor, SLOPE: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+def times_sigmoid(value: tl.tensor, x: tl.tensor, SLOPE: tl.constexpr, FAST_TANH: tl.constexpr) -> tl.tensor:
     """value * sigmoid(SLOPE * x). The fast form is one special-function instruction, good to 2^-11."""
-    if FAST:
+    if FAST_TANH:
         half = 0.5 * value
-        return half * tanh((0.5 * SLOPE) * x, True) + half
+        return half * tanh((0.5 * SLOPE) * x, FAST_TANH) + half
     else:
         return value / (1.0 + tl.exp(-SLOPE * x))
 
@@ -34,43 +34,46 @@ def at_least(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def curve(g: tl.tensor, A: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """All of an activation that has no gate, and the gate's side of one that has."""
-    if A.limit is not None and A.function != "silu_step":
-        g = at_most(g, A.limit)
-    if A.function == "silu":
-        y = times_sigmoid(g, g, A.alpha, FAST)
-    elif A.function == "silu_step":
-        y = at_most(times_sigmoid(g, g, 1.0, FAST), A.limit)
-    elif A.function == "gelu":
-        y = 0.5 * g * (1.0 + tl.erf(g * 0.7071067811865476))
-    elif A.function == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z), with z scaled by sqrt(2 / pi)
-        y = times_sigmoid(g, g + 0.044715 * g * g * g, 1.5957691216057308, FAST)
-    elif A.function == "relu2":
-        y = at_least(g, 0.0) * g
+def curve(gate: tl.tensor, ACTIVATION: tl.constexpr, FAST_TANH: tl.constexpr) -> tl.tensor:
+    """The non-linear function. An activation with no gate applies it to its only input."""
+    if ACTIVATION.limit is not None and ACTIVATION.function != "silu_step":
+        gate = at_most(gate, ACTIVATION.limit)
+    if ACTIVATION.function == "silu":
+        y = times_sigmoid(gate, gate, ACTIVATION.alpha, FAST_TANH)
+    elif ACTIVATION.function == "silu_step":
+        y = at_most(times_sigmoid(gate, gate, 1.0, FAST_TANH), ACTIVATION.limit)
+    elif ACTIVATION.function == "gelu":
+        y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
+    elif ACTIVATION.function == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z), with z scaled by sqrt(2 / pi)
+        y = times_sigmoid(gate, gate + 0.044715 * gate * gate * gate, 1.5957691216057308, FAST_TANH)
+    elif ACTIVATION.function == "relu2":
+        y = at_least(gate, 0.0) * gate
     else:
-        y = times_sigmoid(A.gate_cap * tanh(g * (1 / A.gate_cap), FAST), g, 1.0, FAST)
+        y = times_sigmoid(ACTIVATION.gate_cap * tanh(gate * (1 / ACTIVATION.gate_cap), FAST_TANH), gate, 1.0, FAST_TANH)
     return y
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, A: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    if A.limit is not None:
-        up = at_least(at_most(up, A.limit), -A.limit)
-    if A.up_cap is not None:
-        up = A.up_cap * tanh(up * (1 / A.up_cap), FAST)
-    if A.beta != 0:
-        up += A.beta
-    return curve(gate, A, FAST) * up
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, FAST_TANH: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.limit is not None:
+        up = at_least(at_most(up, ACTIVATION.limit), -ACTIVATION.limit)
+    if ACTIVATION.up_cap is not None:
+        up = ACTIVATION.up_cap * tanh(up * (1 / ACTIVATION.up_cap), FAST_TANH)
+    if ACTIVATION.beta != 0:
+        up += ACTIVATION.beta
+    return curve(gate, ACTIVATION, FAST_TANH) * up
 
 
 @triton.jit
-def activate_tile(z: tl.tensor, A: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """FP32 [weight rows, tokens]. Gate and up rows alternate in eights, so one thread holds both."""
-    if A.gated:
-        N: tl.constexpr = z.shape[0]
-        M: tl.constexpr = z.shape[1]
-        gate, up = z.reshape(N // 16, 2, 8, M).permute(0, 2, 3, 1).reshape(N // 2, M, 2).split()
-        return gated(gate, up, A, FAST)
+def activate_tile(sums: tl.tensor, ACTIVATION: tl.constexpr, FAST_TANH: tl.constexpr) -> tl.tensor:
+    """FP32 [weight rows, pairs] to the same, or to half as many rows if the activation is gated.
+
+    Gate and up rows alternate in eights, so one thread holds both.
+    """
+    if ACTIVATION.gated:
+        ROWS: tl.constexpr = sums.shape[0]
+        PAIRS: tl.constexpr = sums.shape[1]
+        gate, up = sums.reshape(ROWS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1).reshape(ROWS // 2, PAIRS, 2).split()
+        return gated(gate, up, ACTIVATION, FAST_TANH)
     else:
-        return curve(z, A, FAST)
+        return curve(sums, ACTIVATION, FAST_TANH)

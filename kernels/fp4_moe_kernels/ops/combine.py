@@ -1,5 +1,6 @@
-"""Combine: each token's expert outputs, weighted and summed in FP32 in slot order."""
+"""Combine: each token's expert outputs, weighted and summed in FP32, in the order of its choices."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,47 +10,60 @@ from torch import Tensor
 
 from fp4_moe_kernels.ops.launch import Launch, bind
 from fp4_moe_kernels.ops.numerics import follow_previous_kernel, narrow, widen
-from fp4_moe_kernels.ops.route import Experts, Routing, local_expert
+from fp4_moe_kernels.ops.route import Router, Routing, local_expert
+from fp4_moe_kernels.target import Features
 
 
 @dataclass(frozen=True)
 class CombinePlan:
-    experts: Experts
+    router: Router
     hidden: int
     width: int  # of the second GEMM's rows
     split: int
     chunk: int  # columns to a program
-    native: bool
+    features: Features
 
 
 @triton.jit
 def _combine_kernel(
-    y_ptr: tl.tensor, row_scales_ptr: tl.tensor, bias_ptr: tl.tensor, weights_ptr: tl.tensor,
-    ids_ptr: tl.tensor, map_ptr: tl.tensor, row_of_pair_ptr: tl.tensor, out_ptr: tl.tensor, P: tl.constexpr,
-) -> None:  # fmt: skip
+    y_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    routing: Routing,
+    out_ptr: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
     """The second GEMM leaves its input's row scales and its bias to this kernel."""
-    CHUNKS: tl.constexpr = (P.hidden + P.chunk - 1) // P.chunk
+    ROUTER: tl.constexpr = PLAN.router
+    CHUNKS: tl.constexpr = triton.cdiv(PLAN.hidden, PLAN.chunk)
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
-    column = tl.program_id(0) % CHUNKS * P.chunk + tl.arange(0, P.chunk)
-    slots = ()  # type: tl.tuple
-    for slot in tl.static_range(tl.constexpr(P.experts.top_k)):
-        pair = token * P.experts.top_k + slot
-        expert = local_expert(tl.load(ids_ptr + pair), map_ptr, P)
-        row = pair if row_of_pair_ptr is None else tl.load(row_of_pair_ptr + pair).to(tl.int64)
-        slots += ((expert, row, tl.where(expert < P.experts.local, tl.load(weights_ptr + pair), 0.0)),)
-    follow_previous_kernel(True, P.native)  # the rows were placed before the second GEMM let this grid start
+    column = tl.program_id(0) % CHUNKS * PLAN.chunk + tl.arange(0, PLAN.chunk)
+
+    # The rows were placed before the second GEMM let this grid start, so the routing is read before the wait.
+    choices = ()  # type: tl.tuple
+    for choice in tl.static_range(tl.constexpr(ROUTER.top_k)):
+        pair = token * ROUTER.top_k + choice
+        expert = local_expert(tl.load(routing.ids + pair), routing.expert_map, ROUTER)
+        row = pair if routing.row_of_pair is None else tl.load(routing.row_of_pair + pair).to(tl.int64)
+        weight = tl.where(expert < ROUTER.num_local, tl.load(weights_ptr + pair), 0.0)
+        choices += ((expert, row, weight),)
+    follow_previous_kernel(PLAN.features.dependent_launch, HAND_OVER=True)
+
     total = tl.zeros(column.shape, tl.float32)
-    for slot in tl.static_range(tl.constexpr(P.experts.top_k)):
-        expert, row, weight = slots[slot]
-        ok = expert < P.experts.local
-        mask = ok & (column < P.hidden)
+    for choice in tl.static_range(tl.constexpr(ROUTER.top_k)):
+        expert, row, weight = choices[choice]
+        is_local = expert < ROUTER.num_local
+        mask = is_local & (column < PLAN.hidden)
         if bias_ptr is not None:
-            total += weight * widen(tl.load(bias_ptr + expert * P.width + column, mask, 0.0))
+            total += weight * widen(tl.load(bias_ptr + expert * PLAN.width + column, mask=mask, other=0.0))
         if row_scales_ptr is not None:
-            weight *= tl.load(row_scales_ptr + row, ok, 0.0)
-        for part in tl.static_range(tl.constexpr(P.split)):
-            total += weight * widen(tl.load(y_ptr + (row * P.split + part) * P.width + column, mask, 0.0))
-    tl.store(out_ptr + token * P.hidden + column, narrow(total, out_ptr.dtype.element_ty), column < P.hidden)
+            weight *= tl.load(row_scales_ptr + row, mask=is_local, other=0.0)
+        for part in tl.static_range(tl.constexpr(PLAN.split)):
+            y = tl.load(y_ptr + (row * PLAN.split + part) * PLAN.width + column, mask=mask, other=0.0)
+            total += weight * widen(y)
+    out = narrow(total, out_ptr.dtype.element_ty)
+    tl.store(out_ptr + token * PLAN.hidden + column, out, mask=column < PLAN.hidden)
 
 
 @dataclass(frozen=True)
@@ -58,18 +72,29 @@ class Combine:
     dtype: torch.dtype
 
     def __call__(
-        self, y: Tensor, row_scales: Tensor | None, bias: Tensor | None, weights: Tensor, routing: Routing
+        self,
+        y: Tensor,
+        weights: Tensor,
+        routing: Routing,
+        *,
+        row_scales: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        plan, tokens = self.launch.plan, weights.shape[0]
-        out = torch.empty(tokens, plan.hidden, dtype=self.dtype, device=y.device)
-        programs = tokens * -(plan.hidden // -plan.chunk)
-        self.launch(programs, y, row_scales, bias, weights, routing.ids, routing.expert_map, routing.row_of_pair, out)
+        """[tokens, hidden], from what the second GEMM gave and the router's FP32 weights [tokens, top_k].
+
+        row_scales: FP32 [pairs], of that GEMM's input. bias: [experts, width].
+        """
+        plan = self.launch.plan
+        num_tokens = weights.shape[0]
+        out = torch.empty(num_tokens, plan.hidden, dtype=self.dtype, device=y.device)
+        self.launch(num_tokens * math.ceil(plan.hidden / plan.chunk), y, row_scales, bias, weights, routing, out)
         return out
 
 
 def plan_combine(
-    experts: Experts, hidden: int, width: int, split: int, tokens: int, dtype: torch.dtype, native: bool
+    router: Router, *, hidden: int, width: int, split: int, tokens: int, dtype: torch.dtype, features: Features
 ) -> Combine:
-    chunk, warps = (1024, 4) if tokens > 16 else (256, 2)
-    plan = CombinePlan(experts, hidden, width, split, chunk, native)
-    return Combine(bind(_combine_kernel, plan, native, num_warps=warps), dtype)
+    is_large = tokens > 16
+    plan = CombinePlan(router, hidden, width, split, chunk=1024 if is_large else 256, features=features)
+    launch = bind(_combine_kernel, plan, dependent=features.dependent_launch, num_warps=4 if is_large else 2)
+    return Combine(launch, dtype)

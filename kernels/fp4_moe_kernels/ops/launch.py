@@ -8,6 +8,9 @@ from triton.runtime import JITFunction
 
 from fp4_moe_kernels.sources import source_digest
 
+# A field of a named tuple that is passed to kernels: a tensor or None on the host, and a pointer or None there.
+Buffer = Any
+
 
 class Launch:
     """A kernel with its plan, which is its last argument, and its launch options.
@@ -19,12 +22,16 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, plan: Any, options: dict[str, Any]) -> None:
-        self.kernel, self.plan, self.options = kernel, plan, options
+        self.kernel = kernel
+        self.plan = plan
+        self.options = options
         self._compiled: dict[tuple[object, ...], Any] = {}
         self._is_amd = False
 
-    def __call__(self, programs: int, *args: Tensor | int | None) -> None:
-        if (compiled := self._compiled.get(self._key(args))) is not None:
+    def __call__(self, programs: int, *args: Tensor | int | tuple | None) -> None:
+        """A named tuple of tensors reaches the kernel as such, with a pointer for each tensor."""
+        compiled = self._compiled.get(self._key(args))
+        if compiled is not None:
             compiled[programs, 1, 1](*args, self.plan)
             return
         _key_on_all_sources(self.kernel)
@@ -34,9 +41,15 @@ class Launch:
             self._compiled[self._key(args)] = compiled
 
     def _key(self, args: tuple[Any, ...]) -> tuple[object, ...]:
-        key = (args[0].device, *[getattr(arg, "dtype", arg is None) for arg in args])
+        values: list[Any] = []
+        for arg in args:
+            if isinstance(arg, tuple):
+                values.extend(arg)
+            else:
+                values.append(arg)
+        key = (values[0].device, *[getattr(value, "dtype", value is None) for value in values])
         if self._is_amd:
-            key += tuple(arg.untyped_storage().size() < 2**31 for arg in args if isinstance(arg, Tensor))
+            key += tuple(value.untyped_storage().size() < 2**31 for value in values if isinstance(value, Tensor))
         return key
 
 
@@ -49,7 +62,7 @@ def _key_on_all_sources(kernel: Any) -> None:
 LAUNCHES: dict[tuple[object, ...], Launch] = {}
 
 
-def bind(kernel: Any, plan: Any, dependent: bool, **options: int) -> Launch:
+def bind(kernel: Any, plan: Any, *, dependent: bool = False, **options: int) -> Launch:
     """The one `Launch` of these settings. `dependent` lets it start before the previous kernel ends."""
     if dependent:
         options["launch_pdl"] = True

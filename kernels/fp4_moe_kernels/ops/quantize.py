@@ -1,10 +1,12 @@
-"""The quantizer in Triton: the twin of `formats.rows.quantize_torch`, bit for bit.
+"""The quantizer in Triton: loading rows, rounding them to the scales that `scaling.py` chooses, and storing them.
 
-`scale_tile` is the whole recipe. The kernels that dispatch, send and requantize rows call it too, and differ
-only in where their rows come from and go to.
+The kernels that dispatch, send and requantize rows call these functions too, and differ only in where their rows
+come from and go to. `row` is [rows] of indices, `ok` says which of them exist, and CODING is a `RowCoding`.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
@@ -15,30 +17,35 @@ from fp4_moe_kernels.formats import codes
 from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.formats.rows import Quantized, allocate_quantized
 from fp4_moe_kernels.formats.spec import Format, round_up
-from fp4_moe_kernels.ops.launch import aligned, bind
+from fp4_moe_kernels.ops.launch import Buffer, aligned, bind
 from fp4_moe_kernels.ops.layouts import store_scales
-from fp4_moe_kernels.ops.numerics import (
-    EXPONENT_BITS,
-    NAN_BITS,
-    bits_of,
-    decode_e8m0,
-    divide_rows,
-    encode,
-    from_bits,
-    narrow,
-    round_to,
-    widen,
-)
+from fp4_moe_kernels.ops.numerics import encode, encode_fp4_pairs, narrow, round_to, widen
+from fp4_moe_kernels.ops.scaling import scale_rows
+from fp4_moe_kernels.target import Features
 
 MAX_WIDTH = 65536  # a row is held whole in one program's registers
 
-E4M3_NAN = tl.constexpr(codes.E4M3_NAN)
-E8M0_NAN = tl.constexpr(codes.E8M0_NAN)
-LEAST_NORMAL = tl.constexpr(codes.FP32_LEAST_NORMAL)
-FP32_MAX = tl.constexpr(codes.FP32_MAX)
 
-# A GEMM's input: (data, block scales, FP32 row scales), with None for a part that it lacks.
-Operand = tuple[Tensor, Tensor | None, Tensor | None]
+class GemmInput(NamedTuple):
+    """Rows as a GEMM reads them, with None for a part that their coding lacks.
+
+    data: [rows, width], or half as wide for FP4 codes. block_scales: uint8 [rows, blocks]. row_scales: FP32 [rows].
+    """
+
+    data: Buffer
+    block_scales: Buffer = None
+    row_scales: Buffer = None
+
+
+class ColumnOrder(Protocol):
+    """An order of its own in which a GEMM wants the columns of its input."""
+
+    @property
+    def arrange(self) -> Any:
+        """A jitted function that puts [rows, K] in this order."""
+
+    def columns(self, width: int) -> Tensor:
+        """[width]: which column stands at each place."""
 
 
 @dataclass(frozen=True)
@@ -52,175 +59,131 @@ class RowCoding:
     format: Format
     dtype: torch.dtype
     width: int  # columns written; those that the input lacks are zero
-    run: int = 0  # if set, columns go in the Hopper GEMM's order, this many to a register
-    native: bool = False
+    features: Features
+    order: ColumnOrder | None = None
 
-    def allocate(self, rows: int, device: torch.device) -> Operand:
-        format, packed = self.format, self.dtype == torch.uint8
-        width = self.width // 2 if packed and format.element is codes.E2M1 else self.width
-        scales = row_scales = None
-        if packed and format.block:
-            scales = torch.empty(rows, self.width // format.block, dtype=torch.uint8, device=device)
-        if format.row_scale:
+    def allocate(self, rows: int, device: torch.device) -> GemmInput:
+        holds_codes = self.dtype == torch.uint8
+        width = self.width // 2 if holds_codes and self.format.element is codes.E2M1 else self.width
+        block_scales = row_scales = None
+        if holds_codes and self.format.block:
+            block_scales = torch.empty(rows, self.width // self.format.block, dtype=torch.uint8, device=device)
+        if self.format.row_scale:
             row_scales = torch.empty(rows, dtype=torch.float32, device=device)
-        return torch.empty(rows, width, dtype=self.dtype, device=device), scales, row_scales
+        return GemmInput(torch.empty(rows, width, dtype=self.dtype, device=device), block_scales, row_scales)
+
+
+@dataclass(frozen=True)
+class RowBlock:
+    """What one program quantizes. run: how many neighbouring values each thread takes: 8 or 32."""
+
+    rows: int
+    warps: int
+    run: int = 8
+
+    @classmethod
+    def for_many_rows(cls, coding: RowCoding) -> "RowBlock":
+        """About 32 values to a thread, for the fewest instructions. With whole blocks, no scale is computed twice."""
+        padded = triton.next_power_of_2(coding.width)
+        rows = max(1, 4096 // padded)
+        return cls(rows, warps=min(16, rows * padded // 1024), run=32 if coding.format.block else 8)
+
+    @classmethod
+    def for_few_rows(cls, coding: RowCoding) -> "RowBlock":
+        """About 8 values to a thread, for the least delay."""
+        return cls(rows=1, warps=max(1, min(16, triton.next_power_of_2(coding.width) // 256)))
 
 
 @triton.jit
-def size_bits(x: tl.tensor) -> tl.tensor:
-    """Magnitudes as integers. They sort as the floats do, with Inf and NaN on top."""
-    return bits_of(x) & 0x7FFFFFFF
-
-
-# Block and row values keep all three axes, [R, blocks, 1] and [R, 1, 1]. With fewer, Triton gives them a
-# layout of their own, and computes each block's division eight times over.
-
-
-@triton.jit
-def element_multiplier(scale: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    step = tl.where(scale == 0, 1.0, scale) * tl.div_rn(1.0, multiplier)
-    return tl.where(scale == 0, 0.0, tl.minimum(tl.div_rn(1.0, step), FP32_MAX))
-
-
-@triton.jit
-def rounding_error(blocks: tl.tensor, wanted: tl.tensor, multiplier: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The twin of `formats.rows._rounding_error`."""
-    SCALE: tl.constexpr = C.format.scale_type
-    ELEMENT: tl.constexpr = C.format.element
-    scale = round_to(wanted, SCALE, C.native)
-    size = tl.minimum(tl.abs(blocks) * element_multiplier(scale, multiplier), 16.0)
-    steps = ((size - round_to(size, ELEMENT, C.native)) * 256.0).to(tl.int32)
-    return tl.sum(steps * steps, 2, keep_dims=True).to(tl.float32) * (scale * scale)
-
-
-@triton.jit
-def scale_nvfp4(blocks: tl.tensor, global_ptr: tl.tensor, C: tl.constexpr) -> tuple:
-    """Like `scale_mx`, and the row scales as well."""
-    SCALE: tl.constexpr = C.format.scale_type
-    amax = tl.max(size_bits(blocks), 2, keep_dims=True)
-    if C.format.row_scale == "dynamic":
-        # One more in the exponent makes Inf and NaN negative, so that they lose.
-        largest = tl.max(tl.max(size_bits(blocks) + (1 << 23), 2, keep_dims=True), 1, keep_dims=True)
-        largest = from_bits(tl.maximum(largest, 1 << 23) - (1 << 23))
-        inverse = widen(narrow(tl.maximum(tl.div_rn(largest, C.format.row_range), LEAST_NORMAL), tl.bfloat16))
-        row_scale = tl.where(largest == 0, 1.0, inverse)
-        multiplier = tl.div_rn(1.0, row_scale)
+def _load_runs(row_at: tl.tensor, ok: tl.tensor, word: tl.tensor, WORDS: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """[rows, runs, RUN] words, each run in one thread: a load gives it four, and `join` keeps its halves together."""
+    if RUN == 4:
+        return tl.load(row_at + word, mask=ok & (word < WORDS), other=0)
     else:
-        multiplier = tl.load(global_ptr)
-        row_scale = tl.full((blocks.shape[0], 1, 1), 1.0, tl.float32) * tl.div_rn(1.0, multiplier)
-    wanted = multiplier * (from_bits(amax) * (1 / C.format.element.largest))
-    TRIALS: tl.constexpr = len(C.format.trials)
-    if TRIALS > 0:
-        least = rounding_error(blocks, wanted, multiplier, C)
-        for i in tl.static_range(TRIALS):
-            trial = multiplier * (from_bits(amax) * (1 / C.format.trials[i]))
-            error = rounding_error(blocks, trial, multiplier, C)
-            wanted, least = tl.where(error < least, trial, wanted), tl.minimum(error, least)
-    scale = round_to(wanted, SCALE, C.native)
-    finite = amax < EXPONENT_BITS
-    return (
-        blocks * element_multiplier(scale, multiplier),
-        from_bits(tl.where(finite, bits_of(scale), NAN_BITS)),
-        tl.where(finite, encode(wanted, SCALE, C.native), E4M3_NAN),
-        row_scale.reshape(blocks.shape[0]),
-    )
+        first = _load_runs(row_at, ok, word, WORDS, RUN // 2)
+        second = _load_runs(row_at, ok, word + RUN // 2, WORDS, RUN // 2)
+        return tl.join(first, second).permute(0, 1, 3, 2).reshape(first.shape[0], first.shape[1], RUN)
 
 
 @triton.jit
-def scale_mx(blocks: tl.tensor, F: tl.constexpr) -> tuple:
-    """Unrounded elements, and each block's scale as a value and as a code."""
-    amax = tl.max(size_bits(blocks), 2, keep_dims=True)
-    exponent = tl.maximum(((amax + F.exponent_carry) >> 23) - F.element.max_exponent, 0)
-    code = tl.where(amax < EXPONENT_BITS, exponent, E8M0_NAN)
-    return blocks * from_bits((254 - exponent) << 23), decode_e8m0(code), code
+def load_rows(
+    ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, WIDTH: tl.constexpr, CODING: tl.constexpr, RUN: tl.constexpr = 8
+) -> tl.tensor:
+    """Rows of a contiguous [rows, WIDTH] matrix, filled up with zeros to a power of two.
 
-
-@triton.jit
-def scale_fp8(x: tl.tensor, F: tl.constexpr) -> tuple:
-    """Unrounded elements [R, K] and the row scales."""
-    amax = tl.max(size_bits(x), 1)
-    scale = tl.maximum(tl.div_rn(from_bits(amax), F.element.largest), LEAST_NORMAL)
-    return divide_rows(x, scale), from_bits(tl.where(amax < EXPONENT_BITS, bits_of(scale), NAN_BITS))
+    16-bit values are loaded as 32-bit words, so that the compiler sees two neighbours in one register.
+    """
+    TYPE: tl.constexpr = ptr.dtype.element_ty
+    K: tl.constexpr = triton.next_power_of_2(CODING.width)
+    if TYPE.primitive_bitwidth == 32 or WIDTH % 8 != 0:
+        column = tl.arange(0, K)[None, :]
+        return tl.load(ptr + row[:, None].to(tl.int64) * WIDTH + column, mask=ok[:, None] & (column < WIDTH), other=0.0)
+    else:
+        row_at = ptr.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (WIDTH // 2)
+        word = RUN // 2 * tl.arange(0, K // RUN)[None, :, None] + tl.arange(0, 4)[None, None, :]
+        words = _load_runs(row_at[:, None, None], ok[:, None, None], word, WIDTH // 2, RUN // 2)
+        values = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+        return values.reshape(row.shape[0], K).to(TYPE, bitcast=True)
 
 
 @triton.jit
 def store_rows(ptr: tl.tensor, values: tl.tensor, row: tl.tensor, ok: tl.tensor, WIDTH: tl.constexpr) -> None:
-    column = tl.arange(0, values.shape[1])[None, :]
-    tl.store(ptr + row[:, None].to(tl.int64) * WIDTH + column, values, ok[:, None] & (column < WIDTH))
+    """The first WIDTH columns of `values`, to a contiguous [rows, WIDTH] matrix."""
+    column = tl.arange(0, values.shape[1])
+    if values.dtype.is_fp8():  # a thread stores the eight values that it loaded, instead of trading them for sixteen
+        column = tl.max_contiguous(column, 8)
+    column = column[None, :]
+    tl.store(ptr + row[:, None].to(tl.int64) * WIDTH + column, values, mask=ok[:, None] & (column < WIDTH))
 
 
 @triton.jit
-def scale_tile(x: tl.tensor, global_ptr: tl.tensor, C: tl.constexpr) -> tuple:
-    """FP32 [R, K] to unrounded elements [R, blocks, block], block scales as values and as codes, and row scales.
-
-    Under `fp8` the row is the one block. A part that the format lacks is a placeholder.
-    """
-    F: tl.constexpr = C.format
-    R: tl.constexpr = x.shape[0]
-    if F.scale == "e4m3":
-        x, scale, code, row_scale = scale_nvfp4(x.reshape(R, x.shape[1] // F.block, F.block), global_ptr, C)
-    elif F.scale == "e8m0":
-        x, scale, code = scale_mx(x.reshape(R, x.shape[1] // F.block, F.block), F)
-        row_scale = tl.full((R,), 1.0, tl.float32)
-    else:
-        x, row_scale = scale_fp8(x, F)
-        scale, code = row_scale[:, None], tl.full((R, 1), 0, tl.int32)
-    return x, scale, code, row_scale
-
-
-@triton.jit
-def code_tile(x: tl.tensor, global_ptr: tl.tensor, C: tl.constexpr) -> tuple:
-    """Whole FP32 rows [R, K], filled up with zeros, to payload bytes, scale bytes and FP32 row scales."""
-    ELEMENT: tl.constexpr = C.format.element
-    R: tl.constexpr = x.shape[0]
-    K: tl.constexpr = x.shape[1]
-    x, scale, code, row_scale = scale_tile(x, global_ptr, C)
-    data = encode(tl.where(scale == scale, x, 0.0).reshape(R, K), ELEMENT, C.native)
-    if ELEMENT.bits == 4:
-        low, high = data.reshape(R, K // 2, 2).split()
-        data = low | high << 4
-    return data, code.to(tl.uint8).reshape(R, code.shape[1]), row_scale
-
-
-@triton.jit
-def store_values(ptr: tl.tensor, values: tl.tensor, row: tl.tensor, ok: tl.tensor, C: tl.constexpr) -> None:
-    R: tl.constexpr = values.shape[0]
-    K: tl.constexpr = values.shape[1]
+def store_values(ptr: tl.tensor, values: tl.tensor, row: tl.tensor, ok: tl.tensor, CODING: tl.constexpr) -> None:
+    """FP32 [rows, K], in the type and the column order of a `GemmInput`."""
     data = narrow(values, ptr.dtype.element_ty)
-    if C.run:
-        data = data.reshape(R, K // 128, 4, 32 // C.run, C.run).permute(0, 1, 3, 2, 4).reshape(R, K)
-    store_rows(ptr, data, row, ok, C.width)
+    if CODING.order is not None:
+        data = CODING.order.arrange(data)
+    store_rows(ptr, data, row, ok, CODING.width)
 
 
 @triton.jit
-def quantize_tile(
-    x: tl.tensor, row: tl.tensor, ok: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor,
-    row_scales_ptr: tl.tensor, global_ptr: tl.tensor, C: tl.constexpr,
-) -> None:  # fmt: skip
-    """Quantize whole FP32 rows [R, K] into a GEMM's `Operand`, storing those that are `ok` at `row`."""
-    F: tl.constexpr = C.format
-    ELEMENT: tl.constexpr = F.element
-    if scales_ptr is not None:
-        data, scales, row_scale = code_tile(x, global_ptr, C)
-        store_rows(data_ptr, data, row, ok, C.width * ELEMENT.bits // 8)
-        store_rows(scales_ptr, scales, row, ok, C.width // F.block)
+def encode_rows(x: tl.tensor, global_scale_ptr: tl.tensor, CODING: tl.constexpr) -> tuple:
+    """Whole rows [rows, K] to payload bytes, scale bytes and FP32 row scales."""
+    ELEMENT: tl.constexpr = CODING.format.element
+    ROWS: tl.constexpr = x.shape[0]
+    scaled = scale_rows(x, global_scale_ptr, CODING)
+    is_finite = scaled.block_scales == scaled.block_scales
+    if ELEMENT.bits == 4:
+        data = encode_fp4_pairs(scaled.elements, is_finite, ELEMENT, CODING.features.fp4)
     else:
-        if ELEMENT is not None:
-            scaled, scale, _, row_scale = scale_tile(x, global_ptr, C)
-            if F.block:
-                x = (round_to(scaled, ELEMENT, C.native) * scale).reshape(x.shape[0], x.shape[1])
-            else:  # an FP8 operand is rounded as it is stored
-                x = scaled if data_ptr.dtype.element_ty.is_fp8() else round_to(scaled, ELEMENT, C.native)
-        store_values(data_ptr, x, row, ok, C)
-    if row_scales_ptr is not None:
-        tl.store(row_scales_ptr + row, row_scale, ok)
+        data = encode(tl.where(is_finite, scaled.elements, 0.0), ELEMENT, CODING.features.fp8)
+    scale_bytes = scaled.scale_codes.to(tl.uint8).reshape(ROWS, scaled.scale_codes.shape[1])
+    return data.reshape(ROWS, x.shape[1] * ELEMENT.bits // 8), scale_bytes, scaled.row_scales
 
 
 @triton.jit
-def load_rows(ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Rows of a contiguous [rows, WIDTH] matrix, as `quantize_tile` takes them."""
-    column = tl.arange(0, triton.next_power_of_2(C.width))[None, :]
-    return widen(tl.load(ptr + row[:, None].to(tl.int64) * WIDTH + column, ok[:, None] & (column < WIDTH), 0.0))
+def quantize_rows(
+    x: tl.tensor, row: tl.tensor, ok: tl.tensor, out: GemmInput, global_scale_ptr: tl.tensor, CODING: tl.constexpr
+) -> None:
+    """Quantize whole rows [rows, K] into `out`."""
+    FORMAT: tl.constexpr = CODING.format
+    ELEMENT: tl.constexpr = FORMAT.element
+    if ELEMENT is None:
+        store_values(out.data, widen(x), row, ok, CODING)
+    elif out.block_scales is not None:
+        data, block_scales, row_scales = encode_rows(x, global_scale_ptr, CODING)
+        store_rows(out.data, data, row, ok, CODING.width * ELEMENT.bits // 8)
+        store_rows(out.block_scales, block_scales, row, ok, CODING.width // FORMAT.block)
+    else:
+        scaled = scale_rows(x, global_scale_ptr, CODING)
+        values = scaled.elements
+        if not out.data.dtype.element_ty.is_fp8():  # which is rounded as it is stored
+            values = round_to(values, ELEMENT, CODING.features.fp8)
+        if FORMAT.block:
+            values *= scaled.block_scales
+        store_values(out.data, values.reshape(x.shape[0], x.shape[1]), row, ok, CODING)
+        row_scales = scaled.row_scales
+    if out.row_scales is not None:
+        tl.store(out.row_scales + row, row_scales, mask=ok)
 
 
 @dataclass(frozen=True)
@@ -229,47 +192,46 @@ class QuantizePlan:
     layout: ScaleLayout
     width: int  # of the input
     written: int  # columns of the payload
-    rows: int  # to a program
+    block: RowBlock
 
 
-@triton.jit(do_not_specialize=["num_rows", "scale_rows"])
+@triton.jit(do_not_specialize=["num_rows", "num_scale_rows"])
 def _quantize_kernel(
-    x_ptr: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, row_scales_ptr: tl.tensor,
-    global_ptr: tl.tensor, num_rows: tl.tensor, scale_rows: tl.tensor, P: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    out: GemmInput,
+    global_scale_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    num_scale_rows: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
     """Padding is quantized as zeros like all else, so its scales are written as 0."""
-    C: tl.constexpr = P.coding
-    L: tl.constexpr = P.layout
-    row = tl.program_id(0) * P.rows + tl.arange(0, P.rows)
+    CODING: tl.constexpr = PLAN.coding
+    LAYOUT: tl.constexpr = PLAN.layout
+    row = tl.program_id(0) * PLAN.block.rows + tl.arange(0, PLAN.block.rows)
     ok = row < num_rows
-    data, scales, row_scale = code_tile(load_rows(x_ptr, row, ok, P.width, C), global_ptr, C)
-    store_rows(data_ptr, data, row, ok, P.written * C.format.element.bits // 8)
-    if scales_ptr is not None:
-        store_scales(scales_ptr, scales, row, row < scale_rows, L)
-    if row_scales_ptr is not None:
-        tl.store(row_scales_ptr + row, narrow(row_scale, row_scales_ptr.dtype.element_ty), ok)
-
-
-def bulk_shape(width: int) -> tuple[int, int]:
-    """Rows and warps to a program when rows are many: about 32 values to a thread."""
-    padded = triton.next_power_of_2(width)
-    rows = max(1, 4096 // padded)
-    return rows, min(16, rows * padded // 1024)
+    x = load_rows(x_ptr, row, ok, PLAN.width, CODING, PLAN.block.run)
+    data, block_scales, row_scales = encode_rows(x, global_scale_ptr, CODING)
+    store_rows(out.data, data, row, ok, PLAN.written * CODING.format.element.bits // 8)
+    if out.block_scales is not None:
+        store_scales(out.block_scales, block_scales, row, row < num_scale_rows, LAYOUT)
+    if out.row_scales is not None:
+        tl.store(out.row_scales + row, narrow(row_scales, out.row_scales.dtype.element_ty), mask=ok)
 
 
 def quantize_triton(
-    x: Tensor, format: Format, global_scale: Tensor | None, width: int, layout: ScaleLayout, native: bool
+    x: Tensor, format: Format, global_scale: Tensor | None, width: int, layout: ScaleLayout, features: Features
 ) -> Quantized:
-    """`width` is the columns to write: the input's, or more."""
+    """x: [rows, columns]. `width` is the columns to write: the input's, or more."""
     assert format.element is not None
     if width > MAX_WIDTH:
         raise ValueError(f"The Triton quantizer takes rows up to {MAX_WIDTH} wide, not {width}.")
-    out = allocate_quantized(format, len(x), width, layout, round_up(len(x), layout.band), global_scale, x.device)
-    coding = RowCoding(format, torch.uint8, max(width, layout.width * format.block), native=native)
-    rows, warps = bulk_shape(coding.width)
-    if scale_rows := round_up(len(x), layout.band):
-        launch = bind(_quantize_kernel, QuantizePlan(coding, layout, x.shape[1], width, rows), False, num_warps=warps)
-        launch(
-            -(scale_rows // -rows), aligned(x), out.data, out.scales, out.row_scales, global_scale, len(x), scale_rows
-        )
-    return out
+    num_scale_rows = round_up(len(x), layout.band)
+    result = allocate_quantized(format, len(x), width, layout, num_scale_rows, global_scale, x.device)
+    if num_scale_rows:
+        coding = RowCoding(format, torch.uint8, max(32, width, layout.width * format.block), features)
+        block = RowBlock.for_many_rows(coding)
+        plan = QuantizePlan(coding, layout, width=x.shape[1], written=width, block=block)
+        out = GemmInput(result.data, result.scales, result.row_scales)
+        launch = bind(_quantize_kernel, plan, num_warps=block.warps)
+        launch(math.ceil(num_scale_rows / block.rows), aligned(x), out, global_scale, len(x), num_scale_rows)
+    return result

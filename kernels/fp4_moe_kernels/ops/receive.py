@@ -108,5 +108,5 @@ def unpack_triton(format: TokenFormat, messages: Tensor, out: Quantized, places:
     if rows := len(out.data):
         plan = UnpackPlan(format, format.layout, messages.shape[1])
         warps = max(1, min(8, triton.next_power_of_2(format.payload_size) // 1024))
-        launch = bind(_unpack_kernel, plan, False, num_warps=warps)
+        launch = bind(_unpack_kernel, plan, num_warps=warps)
         launch(rows, aligned(messages), out.data, out.scales, out.row_scales, places, rows)

@@ -28,8 +28,7 @@ class Driver(offline.Driver):
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, binary, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
-            types = source.signature.values()
-            passed = [value for value, type in zip(arguments, types, strict=True) if _is_passed(type)]
+            passed = _passed(arguments, source.signature.values())
             # Triton keeps this function for longer than a test keeps its driver.
             triton.runtime.driver.active.launch(binary.decode(), metadata, (x, y, z), passed)
 
@@ -50,8 +49,15 @@ class Driver(offline.Driver):
             raise
 
 
-def _is_passed(type):
-    return type != "constexpr" and not isinstance(type, tuple)
+def _passed(arguments, types):
+    """The kernel's parameters: tuples are laid flat, and constants are left out."""
+    passed = []
+    for value, type in zip(arguments, types, strict=True):
+        if isinstance(type, tuple):
+            passed += _passed(value, type)
+        elif type != "constexpr":
+            passed.append(value)
+    return passed
 
 
 @functools.cache

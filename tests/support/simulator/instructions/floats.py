@@ -4,7 +4,7 @@ import numpy as np
 
 from support.simulator.instructions.integers import COMPARISONS
 from support.simulator.instructions.table import instruction
-from support.simulator.numbers import INTEGERS
+from support.simulator.numbers import E2M1_VALUES, INTEGERS
 
 FLOAT = r"(?P<type>(f32|f16|bf16)(x2)?)"
 SCALAR = "f32|f16|bf16"
@@ -76,6 +76,19 @@ def convert(warp, result, source, *, to, type):
 @instruction(r"cvt\.rn\.satfinite\.(?P<to>e4m3x2)\.f32")
 def convert_pair(warp, result, high, low, *, to):
     warp.write(result, np.stack([warp.read(low, "f32"), warp.read(high, "f32")], axis=1).ravel(), to)
+
+
+@instruction(r"cvt\.rn\.satfinite\.e2m1x2\.f32")
+def convert_pair_to_fp4(warp, result, high, low):
+    warp.write(result, _nearest_e2m1(warp.read(high, "f32")) << 4 | _nearest_e2m1(warp.read(low, "f32")), "b8")
+
+
+def _nearest_e2m1(values):
+    """Ties go to the even code, since `argmin` takes the first. NaN becomes the largest positive value."""
+    even_first = np.array([0, 2, 4, 6, 1, 3, 5, 7], np.uint8)
+    sizes = np.fmin(np.abs(values), 6).astype(np.float64)
+    codes = even_first[np.abs(sizes[:, None] - E2M1_VALUES[even_first]).argmin(1)]
+    return np.where(np.signbit(values) & ~np.isnan(values), codes | 8, codes)
 
 
 @instruction(r"cvt\.(?P<rounding>r[nzmp]i)\.(?P<to>f32|[su](8|16|32))\.f32")

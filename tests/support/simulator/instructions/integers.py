@@ -39,6 +39,11 @@ def elementwise(warp, result, *sources, name, type):
     warp.write(result, ELEMENTWISE[name](*[warp.read(source, type) for source in sources]), type)
 
 
+@instruction(r"(?P<name>min|max)\.relu\.s32")
+def extreme_from_zero(warp, result, a, b, *, name):
+    warp.write(result, np.maximum(ELEMENTWISE[name](warp.read(a, "s32"), warp.read(b, "s32")), 0), "s32")
+
+
 @instruction(rf"(mul|mad)\.(?P<part>lo)\.{NUMBER}")
 @instruction(r"(mul|mad)\.(?P<part>hi|wide)\.(?P<type>[su](16|32))")
 def multiply(warp, result, a, b, addend=None, *, part, type):

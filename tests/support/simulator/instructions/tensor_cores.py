@@ -54,6 +54,7 @@ def _accumulate(warp, results, addends, a, b, keep=True):
 
 
 @instruction(rf"{MMA}k16\.row\.col\.f32\.(?P<type>bf16|f16)\.(?P=type)\.f32", whole_warp=True)
+@instruction(rf"{MMA}k32\.row\.col\.f32\.(?P<type>e4m3)\.e4m3\.f32", whole_warp=True)
 def multiply(warp, results, left, right, addends, *, type):
     a = decode_bytes(_operand_from_registers(warp, left), type)
     b = decode_bytes(_operand_from_registers(warp, right), type)
