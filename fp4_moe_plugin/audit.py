@@ -19,15 +19,15 @@ from fp4_moe_plugin.modeling.skeleton import Skeleton, UnknownModel
 
 
 class Audit:
-    """It leaves the experts' values and scales to the `Collector` that reads them."""
+    """The checks on one checkpoint. The experts' values and scales are left to the `Collector` that reads them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.stored_layers = find_layers(checkpoint)
         self._others = other_tensors(checkpoint, {layer.layout.name for layer in self.stored_layers})
-        self._stack = structure.Stack(checkpoint, self.stored_layers, self._others)
+        self._decoder = structure.Decoder(checkpoint, self.stored_layers, self._others)
         self._skeleton: Skeleton | None = None
-        self._why_unknown = ""
+        self._why_unknown = ""  # why there is no skeleton
         try:
             self._skeleton = Skeleton(checkpoint.config)
         except UnknownModel as error:
@@ -36,27 +36,36 @@ class Audit:
 
     @cached_property
     def layers(self) -> list[StoredLayer]:
-        """With their conventions settled. A family whose experts fp4_moe cannot compute is refused."""
+        """The MoE layers, with their conventions settled. A family whose experts fp4_moe cannot compute is refused."""
         return settle(self.checkpoint.config, self.stored_layers, self._skeleton)
+
+    def skeleton(self) -> Skeleton:
+        """The model's architecture in Transformers. It raises `UnknownModel` if Transformers cannot build it."""
+        if self._skeleton is None:
+            raise UnknownModel(self._why_unknown)
+        return self._skeleton
 
     def shapes(self) -> Findings:
         """Each tensor that is missing, extra or misshapen, and wrong scales of a matrix that is not an expert's."""
         config = self.checkpoint.config
         findings = Findings()
         if self._skeleton:
-            findings.extend(compare(self._skeleton, self.stored_layers, self._modules, self._others, self._stack))
+            findings.extend(compare(self._skeleton, self.stored_layers, self._modules, self._others, self._decoder))
         else:
             findings.unchecked.append(
                 f"that no tensor outside the experts is missing or misshapen: {self._why_unknown}"
             )
         if findings.problems or findings.unchecked:  # or else the architecture has shown that no layer is lost
-            findings.problems[:0] = structure.lost_layers(self._stack)
+            findings.problems = [*structure.lost_layers(self._decoder), *findings.problems]
         if findings.unchecked:
-            findings.extend(structure.against_neighbours(self._stack, config, self._others))
+            findings.extend(structure.against_neighbours(self._decoder, config, self._others))
         if not encodings.unreadable_method(self.checkpoint.quantization):
             for name, parts in self._others.items():
-                if fault := values.fault_of_scales(name, parts):
-                    (findings.doubts if self._is_draft(name) else findings.problems).append(fault)
+                fault = values.fault_of_scales(name, parts)
+                if fault and self._is_draft(name):
+                    findings.doubts.append(fault)
+                elif fault:
+                    findings.problems.append(fault)
         return findings
 
     def faults_of_experts(self) -> list[str]:
@@ -65,7 +74,7 @@ class Audit:
         return [fault for layer in layers for fault in structure.faults_of_experts(layer)]
 
     def surplus_layers(self) -> list[str]:
-        return list(structure.surplus_layers(self._stack, self.checkpoint.config))
+        return list(structure.surplus_layers(self._decoder, self.checkpoint.config))
 
     def declarations(self) -> Findings:
         """Each layer whose tensors are not what the quantization config says."""
@@ -73,7 +82,7 @@ class Audit:
             return Findings()
         try:
             return structure.against_declaration(
-                self.checkpoint.quantization, self._stack, self.stored_layers, self._others
+                self.checkpoint.quantization, self._decoder, self.stored_layers, self._others
             )
         except (AttributeError, TypeError) as error:
             raise CheckpointError(
@@ -81,18 +90,18 @@ class Audit:
             ) from error
 
     def non_finite(self) -> list[str]:
-        """It reads every tensor but the routed experts'."""
+        """Each tensor outside the routed experts that holds NaN or infinity. It reads them all."""
         return list(values.non_finite(tensor for parts in self._others.values() for tensor in parts.values()))
 
     def require_sound(self) -> list[StoredLayer]:
-        """The layers, for a tool that reads the model by its tensors and not by its quantization config."""
+        """Refuses a faulty model, or else returns its MoE layers. The config's ignore lists are not checked."""
         layers = self.layers  # a layout that is not supported must not be taken for damage
         problems = self.shapes().problems + self.surplus_layers() + self.faults_of_experts()
         refuse(problems or self.non_finite())
         return layers
 
     def _is_draft(self, name: str) -> bool:
-        return "mtp" in name or self._stack.is_beyond(name)
+        return "mtp" in name or self._decoder.is_beyond(name)
 
 
 def source_layers(source: Checkpoint) -> list[StoredLayer]:
@@ -103,5 +112,6 @@ def source_layers(source: Checkpoint) -> list[StoredLayer]:
 
 
 def refuse(problems: Iterable[str]) -> None:
+    """Raises a `CheckpointError` that lists the problems, if there are any."""
     remedy = "Check that config.json belongs to these weights. If it does, download or export the model again."
-    raise_problems(list(dict.fromkeys(problems)), remedy, "The checkpoint")
+    raise_problems(list(dict.fromkeys(problems)), remedy, subject="The checkpoint")

@@ -18,35 +18,71 @@ from fp4_moe_plugin.checkpoint.dialects.base import Role, Scheme
 from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings
-from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.structure import faults_of_experts
 from fp4_moe_plugin.checkpoint.values import non_finite
 from fp4_moe_plugin.display import table_lines
-from fp4_moe_plugin.errors import printable
 from fp4_moe_plugin.loading.collector import Collector, LayerLayout
 from fp4_moe_plugin.loading.load import check_experts
 from fp4_moe_plugin.loading.options import choose_activations
 
 _TARGETS = {
-    "Blackwell": Target(True, 100),
-    "Hopper": Target(True, 90),
-    "other GPUs": Target(True, 80),
-    "CPU": Target(False),
+    "Blackwell": Target(is_gpu=True, capability=100),
+    "Hopper": Target(is_gpu=True, capability=90),
+    "other GPUs": Target(is_gpu=True, capability=80),
+    "CPU": Target(is_gpu=False),
 }
 _FAR = 1000  # times the layer's median, for a global scale
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What `auto` chooses on one kind of device."""
+
+    activations: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """FP4 layers that are alike. `weights` is the format that they hold, and `activations` the one declared."""
+
+    layers: list[str]
+    num_experts: int
+    hidden: int
+    intermediate: int
+    top_k: int | None
+    gated: bool
+    biased: bool
+    weights: str
+    activations: str
+    auto: dict[str, Choice]  # by kind of device
+
+
 @dataclass
-class Report(Findings):
-    lines: list[str] = field(default_factory=list)  # what the model holds, and how it would run
+class CheckReport(Findings):
+    """What a model holds and how it would run, beside its faults. The fields are those of `--json`."""
+
+    model_type: str | None = None
+    dialect: str | None = None  # None if it is unquantized
+    moe_layers: int = 0
+    groups: list[LayerGroup] = field(default_factory=list)
+    not_fp4: list[str] = field(default_factory=list)  # the MoE layers that vLLM's own kernels serve
+    expert_bytes: int = 0  # of the FP4 experts, on a GPU
+    other_bytes: int = 0
 
 
-def check_model(model: str) -> Report:
+def check_model(model: str) -> CheckReport:
     checkpoint = Checkpoint(model)
     audit = Audit(checkpoint)
     declaration = declaration_of(checkpoint.config, checkpoint.quantization)
     layers = audit.layers
-    report = Report(problems=audit.surplus_layers())
+    report = CheckReport(
+        problems=audit.surplus_layers(),
+        model_type=checkpoint.config.get("model_type"),
+        dialect=declaration.dialect.name if declaration.dialect else None,
+        moe_layers=len(layers),
+        other_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+    )
     if reason := why_unservable(checkpoint.config):
         report.problems.append(reason)
     report.extend(audit.shapes())
@@ -54,11 +90,12 @@ def check_model(model: str) -> Report:
     report.problems += audit.non_finite()
     if any(layer.activation is None and not layer.is_draft for layer in layers):
         report.unchecked.append("that fp4_moe has the experts' activation: only vLLM's code for this model can tell")
-    kinds: dict[tuple[Scheme, LayerLayout, bool], list[StoredLayer]] = defaultdict(list)
+    top_k = top_k_of(checkpoint.config)
+    alike: dict[tuple[Scheme, LayerLayout], list[str]] = defaultdict(list)  # the names of the layers of each kind
     for layer in layers:
         name = layer.layout.name
         if declaration.dialect and not layer.is_packed:
-            report.lines.append(f"{name} is not FP4, so vLLM's own kernels serve it.")
+            report.not_fp4.append(name)
             report.problems += faults_of_experts(layer)
             report.problems += non_finite(tensor for _, tensor in layer.entries)
             continue
@@ -66,29 +103,19 @@ def check_model(model: str) -> Report:
         scheme = declaration.scheme(name)
         problems = collector.problems(static=scheme.activations.startswith("nvfp4_static"))
         try:
-            check_sizes(1, layer.layout.hidden, layer.layout.intermediate, top_k_of(checkpoint.config) or 1)
+            check_sizes(1, layer.layout.hidden, layer.layout.intermediate, top_k or 1)
         except ValueError as error:
             problems.append(f"{name}: {error}")
         report.problems += problems
         report.doubts += _doubts(collector, scheme, problems)
         biased = any(each.suffix == "bias" for each, _ in layer.entries)
-        kinds[
-            replace(scheme, weights=collector.format or scheme.weights), replace(layer.layout, name=""), biased
-        ].append(layer)
+        held = replace(scheme, weights=collector.format or scheme.weights)
+        alike[held, replace(layer.layout, name="", biased=biased)].append(name)
+        report.other_bytes -= layer.nbytes
 
-    dialect = declaration.dialect.name if declaration.dialect else "unquantized; the experts become NVFP4 as they load"
-    family = printable(str(checkpoint.config.get("model_type")))
-    report.lines.insert(0, f"Model: {family}, {len(layers)} MoE layers. Dialect: {dialect}.")
-    counted = sum(tensor.nbytes for group in kinds.values() for layer in group for _, tensor in layer.entries)
-    rest, on_device = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) - counted, 0
-    for (scheme, layout, biased), group in kinds.items():
-        report.lines += _describe(scheme, layout, biased, len(group), top_k_of(checkpoint.config))
-        on_device += len(group) * _device_bytes(scheme, layout)
-    report.lines.append(
-        f"Memory for weights: {decimal(on_device + rest)} ({decimal(on_device)} of experts and {decimal(rest)} of "
-        "the rest), before the KV cache and scratch."
-    )
-    report.lines += [printable(f"Not checked: {line}.") for line in report.unchecked]
+    for (scheme, layout), names in alike.items():
+        report.groups.append(_group(names, scheme, layout, top_k))
+        report.expert_bytes += len(names) * _device_bytes(scheme, layout)
     report.problems = list(dict.fromkeys(report.problems))
     return report
 
@@ -107,30 +134,74 @@ def _doubts(collector: Collector, scheme: Scheme, problems: list[str]) -> Iterat
                 yield f"{label} makes the weights {scale / middle:.3g} times those of the layer's median expert"
     if any(collector.scalars(projection, Role.INPUT) for projection in layout.projections):
         known = set(problems)
-        yield from (f"{fault}; only nvfp4_static needs it" for fault in collector.problems(True) if fault not in known)
+        yield from (
+            f"{fault}; only nvfp4_static needs it" for fault in collector.problems(static=True) if fault not in known
+        )
 
 
-def _describe(scheme: Scheme, layout: LayerLayout, biased: bool, count: int, top_k: int | None) -> Iterator[str]:
-    traits = [f"hidden {layout.hidden}", f"intermediate {layout.intermediate}", *[f"top-{top_k}"] * bool(top_k)]
-    traits += ["gated" if layout.gated else "no gate", *["with biases"] * biased]
-    yield f"{count} layers of {layout.num_experts} experts: {', '.join(traits)}."
-    yield f"  Weights: {scheme.weights}. Declared activations: {scheme.activations}."
-    rows = [["  auto chooses, on", "activations", "kernel"]]
-    for name, target in _TARGETS.items():
-        activations, _ = choose_activations("auto", scheme, target)
-        format = get_format(activations)
-        kernel = best_gemm(target, FORMATS[scheme.weights], format).name if target.is_gpu else cpu_kernel_for(format)
-        rows.append([f"  {name}", activations, kernel])
-    yield from table_lines(rows)
+def _group(names: list[str], scheme: Scheme, layout: LayerLayout, top_k: int | None) -> LayerGroup:
+    return LayerGroup(
+        layers=names,
+        num_experts=layout.num_experts,
+        hidden=layout.hidden,
+        intermediate=layout.intermediate,
+        top_k=top_k,
+        gated=layout.gated,
+        biased=layout.biased,
+        weights=scheme.weights,
+        activations=scheme.activations,
+        auto={device: _auto_choice(scheme, target) for device, target in _TARGETS.items()},
+    )
+
+
+def _auto_choice(scheme: Scheme, target: Target) -> Choice:
+    activations, _ = choose_activations("auto", scheme, target)
+    format = get_format(activations)
+    kernel = best_gemm(target, FORMATS[scheme.weights], format).name if target.is_gpu else cpu_kernel_for(format)
+    return Choice(activations, kernel)
 
 
 def _device_bytes(scheme: Scheme, layout: LayerLayout) -> int:
-    """On a GPU, with its padding and row scales."""
+    """The bytes of one layer's experts on a GPU, with their padding and row scales."""
     weights = FORMATS[scheme.weights]
     gemm = best_gemm(_TARGETS["Hopper"], weights, FORMATS["fp8"])
     shape = LayerShape(gemm, layout.hidden, layout.intermediate, layout.num_experts, Activation(gated=layout.gated))
-    sizes = (
-        ((1 + layout.gated) * shape.activated_width, shape.padded_hidden),
-        (shape.padded_hidden, shape.padded_intermediate),
+
+    def matrix_bytes(outputs: int, inputs: int) -> int:
+        return outputs * (inputs // 2 + inputs // weights.block + 4)  # a row's codes, block scales and FP32 scale
+
+    up = matrix_bytes(shape.activated_width, shape.padded_hidden)
+    gate = up if layout.gated else 0
+    down = matrix_bytes(shape.padded_hidden, shape.padded_intermediate)
+    return layout.num_experts * (gate + up + down)
+
+
+def report_lines(report: CheckReport) -> Iterator[str]:
+    """The report as text, but for its problems, which go to standard error."""
+    dialect = report.dialect or "unquantized; the experts become NVFP4 as they load"
+    yield f"Model: {report.model_type}, {report.moe_layers} MoE layers. Dialect: {dialect}."
+    yield from (f"{name} is not FP4, so vLLM's own kernels serve it." for name in report.not_fp4)
+    for group in report.groups:
+        yield from _group_lines(group)
+    yield (
+        f"Memory for weights: {decimal(report.expert_bytes + report.other_bytes)} ({decimal(report.expert_bytes)} of "
+        f"experts and {decimal(report.other_bytes)} of the rest), before the KV cache and scratch."
     )
-    return layout.num_experts * sum(n * (k // 2 + k // weights.block + 4) for n, k in sizes)
+    yield from (f"Not checked: {line}." for line in report.unchecked)
+    yield from (f"Suspicious: {doubt}" for doubt in report.doubts)
+    if not report.problems:
+        yield "No fault found in what could be checked." if report.unchecked else "No fault found."
+
+
+def _group_lines(group: LayerGroup) -> Iterator[str]:
+    traits = [f"hidden {group.hidden}", f"intermediate {group.intermediate}"]
+    if group.top_k:
+        traits.append(f"top-{group.top_k}")
+    traits.append("gated" if group.gated else "no gate")
+    if group.biased:
+        traits.append("with biases")
+    yield f"{len(group.layers)} layers of {group.num_experts} experts: {', '.join(traits)}."
+    yield f"  Weights: {group.weights}. Declared activations: {group.activations}."
+    rows = [["  auto chooses, on", "activations", "kernel"]]
+    rows += [[f"  {device}", choice.activations, choice.kernel] for device, choice in group.auto.items()]
+    yield from table_lines(rows)

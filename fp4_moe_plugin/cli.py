@@ -1,7 +1,10 @@
 """The `fp4-moe` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import io
+import json
 import sys
+from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,22 +12,43 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperArgument, TyperOption
 
+from fp4_moe_plugin.choices import AUTO, OPTIONS, SCALE_RULES
 from fp4_moe_plugin.errors import InputError, printable
+
+
+def _options_help() -> str:
+    """The plugin's options, for the end of a help page. Typer does not rewrap a paragraph that begins with \\b."""
+    paragraphs = [
+        [
+            f"The plugin's options, each {AUTO} by default, go to the server as in",
+            """  --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'""",
+        ]
+    ]
+    for option, values in OPTIONS.items():
+        paragraphs.append([f"{option}:", *(f"  {value:14}{meaning}" for value, meaning in values.items())])
+    rules = [f"  {format:14}{', '.join(names)}" for format, names in SCALE_RULES.items()]
+    paragraphs.append(["Scale rules, default first, which follow activations as in nvfp4:search:", *rules])
+    return "\n\n".join("\n".join(["\b", *lines]) for lines in paragraphs)
+
+
+_ACTIVATIONS = ", ".join(OPTIONS["activations"])
 
 app = typer.Typer(
     help="Serve, convert and measure mixture-of-experts models with 4-bit experts.",
+    epilog=_options_help(),
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
+# By command, the options that take several values in a row.
 _LISTS = {
     "convert": ["--ignore"],
     "bench": ["--shape", "--activations", "--peers", "--tokens"],
     "eval": ["--activations", "--tasks"],
 }
 
-Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+AsJson = Annotated[bool, Option("--json", help="Print the results as JSON, one object a line.")]
 Plot = Annotated[Path | None, Option(help="Also draw the results in this .png, .svg or .pdf file.")]
 TextFields = Annotated[
     list[str] | None, Option(help="A field of the text's records to use; repeat it for more. Default: all with text.")
@@ -32,7 +56,20 @@ TextFields = Annotated[
 Model = Annotated[str, Argument(help="A folder or a Hugging Face name.")]
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fp4-moe {version('fp4-moe-plugin')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, epilog=_options_help())
 def serve(context: typer.Context) -> None:
     """Serve a model: fp4-moe serve MODEL [any flags of vllm serve].
 
@@ -55,23 +92,28 @@ def convert(
     calibration_tokens: Annotated[int, Option(min=32, max=2**20, help="How much of it to use.")] = 32768,
     text_field: TextFields = None,
     activations: Annotated[
-        str, Option(help="The format to declare, such as nvfp4 or fp8. auto: bf16; for NVFP4 with text, nvfp4.")
+        str, Option(help=f"The format to declare: {_ACTIVATIONS}. auto is bf16; for NVFP4 with text, nvfp4.")
     ] = "auto",
-    dialect: Annotated[Literal["compressed-tensors", "modelopt"], Option()] = "compressed-tensors",
+    dialect: Annotated[
+        Literal["compressed-tensors", "modelopt"], Option(help="Whose config and tensor names to write.")
+    ] = "compressed-tensors",
     ignore: Annotated[list[str] | None, Option(help="Expert layers to keep: names, globs or re:PATTERN.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Quantize the routed experts of a BF16, FP16, FP32 or FP8 model to four bits."""
     from fp4_moe_plugin.checkpoint.config import is_gpt_oss
     from fp4_moe_plugin.checkpoint.files import Checkpoint
     from fp4_moe_plugin.convert.conversion import Conversion
     from fp4_moe_plugin.convert.inventory import fetch_side_weights
-    from fp4_moe_plugin.convert.report import summary_lines
+    from fp4_moe_plugin.convert.report import summary_json, summary_lines
     from fp4_moe_plugin.convert.settings import Settings
-    from fp4_moe_plugin.display import progress_bar
+    from fp4_moe_plugin.display import progress, results_stream
 
     checkpoint = Checkpoint(source)
-    format = format or ("mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4")
-    method = method or ("gptq" if calibration else "search")
+    if format is None:
+        format = "mxfp4" if is_gpt_oss(checkpoint.config) and dialect != "modelopt" else "nvfp4"
+    if method is None:
+        method = "gptq" if calibration else "search"
     settings = Settings(
         format=format,
         method=method,
@@ -82,15 +124,21 @@ def convert(
         text_fields=tuple(text_field or ()),
         asked_activations=activations,
     )
-    if not Path(source).expanduser().is_dir():
-        fetch_side_weights(source, checkpoint.folder)
-    conversion = Conversion(checkpoint, settings)
-    try:
-        with progress_bar("Converting", conversion.total_bytes) as advance:
-            summary = conversion.run(dest, advance)
-    except OSError as error:
-        raise InputError(f"The conversion stopped: {error}. Once that is mended, the same command resumes.") from None
-    print(*map(printable, summary_lines(summary, conversion.settings)), sep="\n")
+    with results_stream() as results:
+        if not Path(source).expanduser().is_dir():
+            fetch_side_weights(source, checkpoint.folder)
+        conversion = Conversion(checkpoint, settings)
+        try:
+            with progress("Converting", conversion.total_bytes) as advance:
+                summary = conversion.run(dest, advance)
+        except OSError as error:
+            raise InputError(
+                f"The conversion stopped: {error}. Once that is mended, the same command resumes."
+            ) from None
+        if as_json:
+            print(json.dumps(summary_json(summary, conversion.settings)), file=results)
+        else:
+            print(*map(printable, summary_lines(summary, conversion.settings)), sep="\n", file=results)
 
 
 @app.command("eval")
@@ -100,11 +148,11 @@ def evaluate(
     text_field: TextFields = None,
     reference: Annotated[str | None, Option(help="Default: the same weights under bf16 activations.")] = None,
     tokens: Annotated[int | None, Option(min=2, help="How many to predict. Default: up to 4096.")] = None,
-    activations: Annotated[list[str] | None, Option(help="Formats to compare. Default: auto.")] = None,
+    activations: Annotated[list[str] | None, Option(help=f"Formats to compare: {_ACTIVATIONS}. Default: auto.")] = None,
     server: Annotated[str | None, Option(help="The URL of a running server, for --tasks.")] = None,
     tasks: Annotated[list[str] | None, Option(help="lm-eval names, YAML task files or files of questions.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Samples of each task.")] = None,
-    json: Json = False,
+    as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
     """Measure how far a model is from its reference on --text, or score a --server on --tasks."""
@@ -118,12 +166,14 @@ def evaluate(
             fields=text_field or (),
             tokens=tokens,
             activations=activations or (),
-            as_json=json,
+            as_json=as_json,
             plot=plot,
         )
     elif server and tasks and not (text or text_field or reference or tokens or activations):
-        names = [name for entry in tasks for name in ([entry] if Path(entry).is_file() else entry.split(","))]
-        evaluate_tasks(model, server, names, limit, json, plot)
+        names = []
+        for entry in tasks:
+            names += [entry] if Path(entry).is_file() else entry.split(",")
+        evaluate_tasks(model, server=server, tasks=names, limit=limit, as_json=as_json, plot=plot)
     else:
         raise InputError(
             "Give either --text FILE (with --reference, --text-field, --tokens, --activations), "
@@ -132,15 +182,22 @@ def evaluate(
 
 
 @app.command()
-def check(model: Model) -> None:
+def check(model: Model, as_json: AsJson = False) -> None:
     """Report what a model holds, how it would run, and what is wrong with it."""
-    from fp4_moe_plugin.check import check_model
+    from fp4_moe_plugin.check import check_model, report_lines
+    from fp4_moe_plugin.checkpoint.findings import first_of
+    from fp4_moe_plugin.display import results_stream
 
-    report = check_model(model)
-    print(printable("\n".join([*report.lines, *(f"Suspicious: {doubt}" for doubt in report.doubts)])))
+    with results_stream() as results:
+        report = check_model(model)
+        if as_json:
+            print(json.dumps(asdict(report)), file=results)
+        else:
+            print(*map(printable, report_lines(report)), sep="\n", file=results)
+    if report.problems and as_json:
+        raise InputError(f"this model cannot be served as it is: {first_of(report.problems)}")
     if report.problems:
         raise InputError("\n  ".join(["this model cannot be served as it is:", *report.problems]))
-    print("No fault found in what could be checked." if report.unchecked else "No fault found.")
 
 
 @app.command()
@@ -149,11 +206,11 @@ def bench(
     weights: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: the shape's own.")] = None,
     activations: Annotated[list[str] | None, Option(help="Default: fp8 bf16 nvfp4; on a CPU, bf16 nvfp4.")] = None,
     tokens: Annotated[list[int] | None, Option(help="Batch sizes.")] = None,
-    routing: Annotated[Literal["even", "skewed"], Option()] = "even",
+    routing: Annotated[Literal["even", "skewed"], Option(help="How tokens spread over the experts.")] = "even",
     peers: Annotated[list[str] | None, Option(help="vLLM's --moe-backend names; on a CPU, llama.cpp.")] = None,
     llama_cpp: Annotated[Path | None, Option(envvar="GGML_LIB", help="The folder of llama.cpp's libraries.")] = None,
     wire: Annotated[bool, Option("--wire", help="Time quantizing and packing tokens, instead of the layer.")] = False,
-    json: Json = False,
+    as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
     """Time the plugin's MoE layer beside vLLM's own, or on a CPU beside llama.cpp's."""
@@ -168,7 +225,7 @@ def bench(
         tokens=tokens or (),
         skewed=routing == "skewed",
         wire=wire,
-        as_json=json,
+        as_json=as_json,
         plot=plot,
     )
 
@@ -182,8 +239,9 @@ def _spread_lists(arguments: list[str]) -> list[str]:
     if not lists:
         return arguments
     parameters = typer.main.get_group(app).commands[arguments[0]].params
-    takes_value = {name for p in parameters if isinstance(p, TyperOption) and not p.is_flag for name in p.opts}
-    lacking = sum(isinstance(parameter, TyperArgument) for parameter in parameters)
+    options = [parameter for parameter in parameters if isinstance(parameter, TyperOption)]
+    takes_value = {name for option in options if not option.is_flag for name in option.opts}
+    arguments_lacking = sum(isinstance(parameter, TyperArgument) for parameter in parameters)
     further_values: list[tuple[int, str]] = []  # each one's place, and its list's flag
     flag = None
     for place, word in enumerate(arguments[1:], 1):
@@ -194,19 +252,22 @@ def _spread_lists(arguments: list[str]) -> list[str]:
         elif flag:
             further_values.append((place, flag))
         else:
-            lacking -= 1
+            arguments_lacking -= 1
+    if arguments_lacking > 0:
+        further_values = further_values[:-arguments_lacking]
     spread = list(arguments)
-    for place, flag in further_values[::-1][max(lacking, 0) :]:
+    for place, flag in reversed(further_values):
         spread.insert(place, flag)
     return spread
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the locale's encoding
     try:
-        sys.exit(app(_spread_lists(arguments), prog_name="fp4-moe", standalone_mode=False))
+        sys.exit(app(_spread_lists(arguments or ["--help"]), prog_name="fp4-moe", standalone_mode=False))
     except typer.TyperException as error:
         message = " ".join(error.format_message().split())
         print(printable(f"fp4-moe: {message} (see --help)"), file=sys.stderr)

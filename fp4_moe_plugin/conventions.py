@@ -39,7 +39,7 @@ def settle(config: Json, layers: list[StoredLayer], skeleton: "Skeleton | None")
 
 
 def settle_one(config: Json, layer: StoredLayer) -> StoredLayer:
-    """It imports Transformers only for a family that is not in the table."""
+    """One layer with its conventions. Transformers is imported only for a family that is not in the table."""
     if from_table := _from_table(config, layer):
         return from_table
     from fp4_moe_plugin.modeling.skeleton import Skeleton, UnknownModel
@@ -61,6 +61,7 @@ def activation_of(layer: StoredLayer) -> Activation:
 
 
 def _from_table(config: Json, layer: StoredLayer) -> StoredLayer | None:
+    """The layer with its conventions, or None if the table of known families does not settle them."""
     activation = known_activation(config, layer.index)
     if activation is None or any(name.stored == "w13" for name in layer.matrices):
         return None
@@ -68,6 +69,7 @@ def _from_table(config: Json, layer: StoredLayer) -> StoredLayer | None:
 
 
 def _is_unambiguous(config: Json, layer: StoredLayer) -> bool:
+    """Whether names and shapes alone show the order of the rows, and which way round the matrices are."""
     if any(name.projection == "gate_up" for name in layer.matrices):
         return family_of(config) in KNOWN and all(name.stored != "w13" for name in layer.matrices)
     is_stacked = any(name.expert is None for name in layer.matrices)

@@ -21,12 +21,15 @@ class LayoutError(CheckpointError):
 
 
 def printable(text: str) -> str:
-    """Messages quote a model's files, whose control characters must not reach a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """The text with its control characters escaped. Messages quote a model's files, which must not steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def raise_problems(problems: Sequence[str], remedy: str, subject: str = "The checkpoint's experts") -> None:
-    if problems:
-        lines = [f"  {problem}" for problem in problems[:_SHOWN]]
-        lines += [f"  ... and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
-        raise CheckpointError("\n".join([f"{subject} cannot be used:", *lines, remedy]))
+    """Raises a `CheckpointError` that lists the first few problems, if there are any."""
+    if not problems:
+        return
+    lines = [f"  {problem}" for problem in problems[:_SHOWN]]
+    if len(problems) > _SHOWN:
+        lines.append(f"  ... and {len(problems) - _SHOWN} more")
+    raise CheckpointError("\n".join([f"{subject} cannot be used:", *lines, remedy]))

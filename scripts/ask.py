@@ -53,8 +53,10 @@ def ask(url: str, question: str) -> None:
             arrivals.setdefault(tokens, time.monotonic())
     print("\n")
     if len(arrivals) > 1:
-        first, last = min(arrivals), max(arrivals)
-        print(f"{last} tokens, at {(last - first) / (arrivals[last] - arrivals[first]):.1f} tokens a second.")
+        first = min(arrivals)
+        last = max(arrivals)
+        rate = (last - first) / (arrivals[last] - arrivals[first])
+        print(f"{last} tokens, at {rate:.1f} tokens a second.")
 
 
 if __name__ == "__main__":

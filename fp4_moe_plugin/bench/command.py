@@ -13,7 +13,7 @@ import torch
 
 from fp4_moe_plugin.bench.ggml import Ggml
 from fp4_moe_plugin.bench.memory import require_room
-from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, note, plot_timings, timing_lines
+from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, mean_lines, note, plot_timings, shape_tables
 from fp4_moe_plugin.display import check_plot_path, results_stream
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.serving.vllm import cpu
@@ -85,6 +85,7 @@ def bench(
         print(title, file=heading)
         if not has_gpu:
             print("No GPU: this times the CPU path, where vLLM has no FP4 backend to compare with.", file=heading)
+        print(file=heading)
         machine = Machine.measure(device)
         for name, shape in chosen.items():
             if wire:
@@ -97,8 +98,10 @@ def bench(
                 for group in groups:
                     label = f"{name} on {', '.join(group)}"
                     collect(time_layers(name, shape, group, tokens, skewed, machine, device, ggml), label)
+            if not as_json:
+                print(*shape_tables([timing for timing in timings if timing.shape == name]), sep="\n", file=results)
         if not as_json:
-            print("", *timing_lines(timings), sep="\n", file=results)
+            results.writelines(f"{line}\n" for line in mean_lines(timings))
     if plot and timings:
         plot_timings(timings, title, plot)
     if failures:

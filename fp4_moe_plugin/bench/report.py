@@ -38,14 +38,25 @@ def _by_shape(timings: Sequence[Timing]) -> dict[str, dict[str, list[Timing]]]:
 
 
 def timing_lines(timings: Sequence[Timing]) -> Iterator[str]:
+    yield from shape_tables(timings)
+    yield from mean_lines(timings)
+
+
+def shape_tables(timings: Sequence[Timing]) -> Iterator[str]:
     """Microseconds, each backend's distance from its floor, and the plugin's speed over each peer.
 
     A run that stopped early leaves dashes, and its means cover the cells that both sides have.
     """
+    for shape, backends in _by_shape(timings).items():
+        yield from table_lines(list(_rows(shape, backends, speedups=defaultdict(list))))
+        yield ""
+
+
+def mean_lines(timings: Sequence[Timing]) -> Iterator[str]:
+    """The plugin's speed over each peer, across all shapes."""
     speedups: dict[str, list[float]] = defaultdict(list)
     for shape, backends in _by_shape(timings).items():
-        yield from table_lines(list(_rows(shape, backends, speedups)))
-        yield ""
+        list(_rows(shape, backends, speedups))
     for pair, ratios in speedups.items():
         yield f"{pair}: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
 
@@ -79,7 +90,7 @@ def _rows(shape: str, backends: dict[str, list[Timing]], speedups: dict[str, lis
 
 def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
     grouped = _by_shape(timings)
-    figure = new_figure(4.5 * len(grouped), 4)
+    figure = new_figure(f"One MoE layer of {' and '.join(grouped)}\n{title}", width=4.5 * len(grouped), height=4.4)
     for axes, (shape, backends) in zip(
         figure.subplots(1, len(grouped), squeeze=False)[0], grouped.items(), strict=True
     ):
@@ -93,5 +104,4 @@ def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
         axes.set_xticks(ticks := [timing.tokens for timing in line], map(str, ticks))
         axes.set_xticks([], minor=True)
         axes.legend(fontsize="small")
-    figure.suptitle(title, fontsize="small")
     figure.savefig(path)

@@ -17,7 +17,8 @@ from fp4_moe_plugin.checkpoint.dialects.base import Json, Role
 from fp4_moe_plugin.checkpoint.files import StoredTensor
 from fp4_moe_plugin.errors import CheckpointError
 
-Block = tuple[int, int] | None  # rows and columns that share a scale, if the config says
+Parts = Mapping[str, StoredTensor]
+ScaleBlock = tuple[int, int] | None  # rows and columns that share a scale, if the config says
 
 CODES = ("weight_packed", "qweight", "blocks", "weight")
 SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "scales", "qscale_weight")
@@ -27,8 +28,18 @@ _OF_INTEGERS = ("weight_zero_point", "weight_g_idx", "qzeros", "g_idx")
 PART_SUFFIXES = frozenset((*SUFFIXES, *CODES, *SCALES, *_OF_ACTIVATIONS, *_OF_INTEGERS))
 
 _READABLE_METHODS = (
-    *("compressed-tensors", "quark", "modelopt", "auto-round", "gptq", "awq"),
-    *("fp8", "fbgemm-fp8", "deepseek-v4-fp8", "mxfp8", "mxfp4", "gpt-oss-mxfp4"),
+    "compressed-tensors",
+    "quark",
+    "modelopt",
+    "auto-round",
+    "gptq",
+    "awq",
+    "fp8",
+    "fbgemm-fp8",
+    "deepseek-v4-fp8",
+    "mxfp8",
+    "mxfp4",
+    "gpt-oss-mxfp4",
 )
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight columns
 _USUAL_BLOCK = 128
@@ -53,8 +64,8 @@ def unreadable_method(quantization: Json | None) -> str | None:
     return None
 
 
-def holds_fp4(parts: Mapping[str, StoredTensor] | Mapping[str, Tensor]) -> bool:
-    """Bytes are pairs of FP4 codes, except signed bytes with floating-point scales, which are INT8."""
+def holds_fp4(parts: Parts | Mapping[str, Tensor]) -> bool:
+    """Whether the matrix is FP4. Any bytes are, except signed bytes with floating-point scales, which are INT8."""
     codes = first_present(CODES, parts)
     scales = first_present(SCALES, parts)
     if codes is None or not validate.is_packed(parts[codes].dtype):
@@ -62,7 +73,7 @@ def holds_fp4(parts: Mapping[str, StoredTensor] | Mapping[str, Tensor]) -> bool:
     return parts[codes].dtype != torch.int8 or scales is None or parts[scales].dtype not in validate.WIDE_FLOATS
 
 
-def matrix_shape(parts: Mapping[str, StoredTensor]) -> tuple[int, ...] | None:
+def matrix_shape(parts: Parts) -> tuple[int, ...] | None:
     """The shape that one matrix has once decoded, or None if its parts do not tell."""
     suffix = first_present(CODES, parts)
     if suffix is None:
@@ -80,8 +91,8 @@ def matrix_shape(parts: Mapping[str, StoredTensor]) -> tuple[int, ...] | None:
     return (rows, 2 * columns) if holds_fp4(parts) else codes.shape
 
 
-def _gptq_or_awq_shape(parts: Mapping[str, StoredTensor] | Mapping[str, Tensor]) -> tuple[int, int] | None:
-    """Both store [inputs, outputs]. GPTQ packs the inputs into words, and AWQ the outputs."""
+def _gptq_or_awq_shape(parts: Parts | Mapping[str, Tensor]) -> tuple[int, int] | None:
+    """The matrix's (outputs, inputs). Both store it transposed: GPTQ packs the inputs into words, AWQ the outputs."""
     if any(name not in parts or len(parts[name].shape) != 2 for name in ("qweight", "scales", "qzeros")):
         return None
     rows, columns = parts["qweight"].shape
@@ -91,8 +102,8 @@ def _gptq_or_awq_shape(parts: Mapping[str, StoredTensor] | Mapping[str, Tensor])
     return outputs, rows * outputs // max(parts["qzeros"].shape[1], 1)
 
 
-def decode(label: str, parts: Mapping[str, Tensor], block: Block) -> Tensor:
-    """One matrix. It stays in its own type if it is not quantized, and is FP32 if it is."""
+def decode(label: str, parts: Mapping[str, Tensor], block: ScaleBlock) -> Tensor:
+    """A matrix's values: in its own type if it is not quantized, and else FP32. `label` names it in errors."""
     codes_suffix = first_present(CODES, parts)
     if codes_suffix is None:
         raise CheckpointError(f"{label}.weight is missing. Download the model again.")
@@ -132,7 +143,7 @@ def _unreadable(label: str, codes: Tensor) -> CheckpointError:
 
 
 def _as_floats(scales: Tensor) -> Tensor:
-    """Plain bytes are powers of two."""
+    """The scales in FP32. Plain bytes are taken for E8M0."""
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
@@ -149,7 +160,7 @@ def _decode_fp4(label: str, codes: Tensor, scales_suffix: str, parts: Mapping[st
     return values
 
 
-def _spread(label: str, scales: Tensor, matrix: Tensor, block: Block) -> Tensor:
+def _spread(label: str, scales: Tensor, matrix: Tensor, block: ScaleBlock) -> Tensor:
     """Scales, repeated until they broadcast against the matrix.
 
     They may be one in all, one for each half of the rows, for each row or for each block. The last blocks may be
@@ -171,7 +182,8 @@ def _spread(label: str, scales: Tensor, matrix: Tensor, block: Block) -> Tensor:
     return scales
 
 
-def _block_of(shape: torch.Size, counts: torch.Size, declared: Block) -> Block:
+def _block_of(shape: torch.Size, counts: torch.Size, declared: ScaleBlock) -> ScaleBlock:
+    """The block that cuts a matrix of `shape` into `counts` blocks down and across, or None if none does."""
     if len(counts) != 2 or 0 in counts:
         return None
     candidates = [declared or (_USUAL_BLOCK, _USUAL_BLOCK)]
@@ -212,7 +224,7 @@ def _decode_packed_integers(label: str, words: Tensor, scales: Tensor, parts: Ma
 
 
 def _by_group(label: str, numbers: Tensor, groups: Tensor, matrix: Tensor) -> Tensor:
-    """numbers: [outputs, groups]. groups: the group of each input."""
+    """Scales or zero points [outputs, groups] as [outputs, inputs]. groups: integers [inputs], each input's group."""
     fits = numbers.ndim == 2 and len(numbers) == len(matrix) and groups.shape == matrix.shape[1:]
     if not fits or groups.min() < 0 or groups.max() >= numbers.shape[1]:
         raise CheckpointError(f"{label} has a g_idx that does not fit its scales. Download the model again.")
@@ -220,11 +232,13 @@ def _by_group(label: str, numbers: Tensor, groups: Tensor, matrix: Tensor) -> Te
 
 
 def _decode_gptq_or_awq(label: str, parts: Mapping[str, Tensor]) -> Tensor:
-    words, scales = parts["qweight"], parts["scales"]
+    words = parts["qweight"]
+    scales = parts["scales"]
     shape = _gptq_or_awq_shape(parts)
     bits = 32 * parts["qzeros"].shape[1] // shape[0] if shape else 0
     is_awq = words.shape[1] != scales.shape[-1]
-    if bits not in ((4,) if is_awq else (4, 8)):
+    readable_bits = (4,) if is_awq else (4, 8)
+    if bits not in readable_bits:
         raise _unreadable(label, words)
     zeros = _unpack(parts["qzeros"], bits)
     if is_awq:

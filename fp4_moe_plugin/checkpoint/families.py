@@ -26,6 +26,8 @@ Rule = Callable[[Json, int], Activation | None]
 
 
 def _named_by(key: str, default: str, gated: bool = True) -> Rule:
+    """The rule for a family whose config names its activation under `key`."""
+
     def rule(config: Json, _layer: int) -> Activation | None:
         function = _FUNCTIONS.get(str(config.get(key) or default))
         return Activation(function, gated) if function else None
@@ -33,11 +35,11 @@ def _named_by(key: str, default: str, gated: bool = True) -> Rule:
     return rule
 
 
-_PLAIN = _named_by("hidden_act", "silu")
+_PLAIN = _named_by("hidden_act", default="silu")
 
 
 def _gpt_oss(config: Json, _layer: int) -> Activation:
-    """Its `hidden_act` says silu."""
+    """gpt-oss has a SwiGLU of its own, although its `hidden_act` says silu."""
     alpha = config.get("swiglu_alpha", SWIGLU_OAI.alpha)
     return replace(SWIGLU_OAI, alpha=alpha, limit=config.get("swiglu_limit", SWIGLU_OAI.limit))
 
@@ -63,14 +65,31 @@ def _step(config: Json, layer: int) -> Activation:
 
 
 _PLAIN_FAMILIES = (
-    *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "qwen3_vl_moe_text", "mixtral", "mistral4"),
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
-    *("minimax_m2", "granitemoe", "granitemoehybrid", "granitemoeshared", "olmoe", "llama4_text"),
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_5_moe_text",
+    "qwen3_vl_moe_text",
+    "mixtral",
+    "mistral4",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "kimi_k2",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "minimax_m2",
+    "granitemoe",
+    "granitemoehybrid",
+    "granitemoeshared",
+    "olmoe",
+    "llama4_text",
 )
 KNOWN: dict[str, Rule] = dict.fromkeys(_PLAIN_FAMILIES, _PLAIN) | {
     "gpt_oss": _gpt_oss,
-    "gemma4_text": _named_by("hidden_activation", "gelu_pytorch_tanh"),
-    "nemotron_h": _named_by("mlp_hidden_act", "relu2", gated=False),
+    "gemma4_text": _named_by("hidden_activation", default="gelu_pytorch_tanh"),
+    "nemotron_h": _named_by("mlp_hidden_act", default="relu2", gated=False),
     "deepseek_v4": _deepseek_v4,
     "deepseek_v41": _deepseek_v4,
     "deepseek_v41_text": _deepseek_v4,
@@ -86,14 +105,17 @@ def family_of(config: Json) -> str | None:
 
 
 def known_activation(config: Json, layer: int) -> Activation | None:
-    """A config that names no family at all has no code to ask, and means what its `hidden_act` says."""
+    """The activation of the layer with this number, or None if the table does not tell.
+
+    A config that names no family at all has no code to ask, and means what its `hidden_act` says.
+    """
     family = family_of(config)
     rule = _PLAIN if family is None else KNOWN.get(family)
     return rule(text_config(config), layer) if rule else None
 
 
 def why_unservable(config: Json) -> str | None:
-    """Of a family that vLLM has, but whose experts its loader never hands to a quantization method."""
+    """The reason, if vLLM's code for this family never hands the experts to a quantization method. Otherwise None."""
     if re.match("inkling", str(config.get("model_type"))):
         return "vLLM's code for Inkling fills its experts' stacked tensors itself, in a way that fp4_moe cannot join"
     return None

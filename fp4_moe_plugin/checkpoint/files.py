@@ -19,19 +19,35 @@ from fp4_moe_plugin.errors import CheckpointError
 _WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {
-    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "U16": torch.uint16,
-    "I32": torch.int32, "U32": torch.uint32, "I64": torch.int64, "U64": torch.uint64,
-    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "U16": torch.uint16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "I64": torch.int64,
+    "U64": torch.uint64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F4": torch.float4_e2m1fn_x2,
-}  # fmt: skip
+}
 _AGAIN = "Download or copy the model again."
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
-    """It is read with plain reads, since mapped pages would count against the process's memory."""
+    """A tensor in a safetensors file, whose bytes start at `offset`.
+
+    It is read with plain reads, since mapped pages would count against the process's memory.
+    """
 
     name: str
     dtype: torch.dtype
@@ -44,6 +60,7 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, index: int) -> "StoredTensor":
+        """The slice at `index` along the first axis."""
         offset = self.offset + index * (self.nbytes // self.shape[0])
         return StoredTensor(self.name, self.dtype, self.shape[1:], self.path, offset)
 
@@ -52,6 +69,7 @@ class StoredTensor:
         return self[expert] if math.prod(self.shape) > 1 else self
 
     def read_bytes(self, start: int, size: int) -> Tensor:
+        """uint8 [size], from byte `start` of the tensor."""
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset + start)
@@ -63,12 +81,12 @@ class StoredTensor:
         return self.read_bytes(0, self.nbytes).view(self.dtype).view(self.shape)
 
     def outline(self) -> Tensor:
-        """Its shape and type, without reading it."""
+        """A tensor of its shape and type on the meta device. Nothing is read."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 class Checkpoint:
-    """`model` is a folder or a Hugging Face name. `config` stands in for its config.json."""
+    """A model's files. `model` is a folder or a Hugging Face name. `config`, if given, replaces its config.json."""
 
     def __init__(self, model: str | os.PathLike[str], config: Json | None = None) -> None:
         self.folder = _folder_of(str(model))
@@ -129,12 +147,13 @@ class Checkpoint:
 
 
 def _refuse_lost_shards(paths: list[Path]) -> None:
-    """With no index, only the numbers in their names tell how many there should be."""
+    """Refuses a gap in the shards' numbers. With no index, nothing else tells how many there should be."""
     matches = [match for path in paths if (match := re.fullmatch(r"(.*)-(\d+)-of-(\d+)\.safetensors", path.name))]
     names = {path.name for path in paths}
     for stem, digits, total in {(match[1], len(match[2]), match[3]) for match in matches}:
         starts_at_zero = f"{stem}-{0:0{digits}}-of-{total}.safetensors" in names
-        for number in range(1, int(total) + (not starts_at_zero)):
+        last = int(total) - 1 if starts_at_zero else int(total)
+        for number in range(1, last + 1):
             name = f"{stem}-{number:0{digits}}-of-{total}.safetensors"
             if name not in names and f"{stem}-{number}-of-{total}.safetensors" not in names:
                 raise CheckpointError(f"{paths[0].parent / name} is missing, and so is the index. {_AGAIN}")
@@ -150,7 +169,10 @@ def _check_lists(quantization: Json) -> None:
 
 
 def needs_side_file(inline: Json | None) -> bool:
-    """ModelOpt may declare everything, or just its list of layers, in hf_quant_config.json alone."""
+    """Whether to look for hf_quant_config.json, given the quantization config in config.json.
+
+    ModelOpt may declare everything, or just its list of layers, in that file alone.
+    """
     if inline is None:
         return True
     settings = inline.get("quantization", inline)
@@ -201,6 +223,12 @@ def _refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if b"git-lfs" in file.read(64):
             raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def hub_name(folder: Path) -> str | None:
+    """`owner/name`, if the folder is a snapshot in a Hugging Face cache."""
+    match = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", str(folder.resolve()))
+    return f"{match[1]}/{match[2]}" if match else None
 
 
 def _folder_of(model: str) -> Path:

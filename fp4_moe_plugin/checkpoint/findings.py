@@ -23,5 +23,5 @@ class Findings:
 
 
 def first_of(names: list[str]) -> str:
-    """One name that stands for many."""
+    """The first name, and how many more there are."""
     return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"

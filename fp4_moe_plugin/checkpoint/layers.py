@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fp4_moe_kernels import Activation
 from fp4_moe_plugin.checkpoint import encodings
 from fp4_moe_plugin.checkpoint.config import SUFFIXES, has_experts, is_gpt_oss, num_experts_of, text_config
-from fp4_moe_plugin.checkpoint.dialects.base import Json, layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import Json, LayerKey, layer_key
+from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS, is_packed
@@ -17,13 +18,15 @@ from fp4_moe_plugin.errors import CheckpointError, LayoutError
 from fp4_moe_plugin.loading.collector import LayerLayout
 
 Entry = tuple[ExpertName, StoredTensor]
-Parts = dict[str, StoredTensor]  # a matrix's tensors, by suffix
 _MOST_EXPERTS = 2**16
 
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """Names and shapes do not show the order of fused rows or the activation: `conventions.py` settles those."""
+    """One MoE layer's routed experts in a checkpoint. `entries` are its tensors, each with its parsed name.
+
+    Names and shapes do not show the order of fused rows or the activation: `conventions.py` settles those.
+    """
 
     layout: LayerLayout
     stacking: Stacking
@@ -35,7 +38,11 @@ class StoredLayer:
     @property
     def index(self) -> int:
         key = layer_key(self.layout.name)
-        return key[1] if key else 0
+        return key.number if key else 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.entries)
 
     @cached_property
     def is_packed(self) -> bool:
@@ -59,7 +66,8 @@ def find_layers(checkpoint: Checkpoint) -> list[StoredLayer]:
             grouped[name.layer].append((name, tensor))
     if not grouped:
         raise _no_layers(checkpoint)
-    names = sorted(grouped, key=lambda name: (layer_key(name) or (True, 0), name))
+    unnumbered = LayerKey(is_draft=True, number=0)
+    names = sorted(grouped, key=lambda name: (layer_key(name) or unnumbered, name))
     return [_describe(name, grouped[name], checkpoint.config) for name in names]
 
 
@@ -69,7 +77,9 @@ def _no_layers(checkpoint: Checkpoint) -> CheckpointError:
         for name, tensor in checkpoint.tensors.items()
         if len(tensor.shape) > 1 and re.search(r"(?<!shared_)experts?[._]|put_linear", name)
     ]
-    candidates += [t for t in checkpoint.tensors.values() if len(t.shape) == 3 and "conv" not in t.name]
+    candidates += [
+        tensor for tensor in checkpoint.tensors.values() if len(tensor.shape) == 3 and "conv" not in tensor.name
+    ]
     if candidates and has_experts(checkpoint.config):
         return _unsupported(max(candidates, key=lambda tensor: tensor.nbytes))
     return LayoutError(
@@ -86,48 +96,70 @@ def _unsupported(tensor: StoredTensor) -> LayoutError:
 
 
 def _describe(layer: str, entries: list[Entry], config: Json) -> StoredLayer:
-    matrices: dict[ExpertName, Parts] = defaultdict(dict)
-    for name, tensor in entries:
-        matrices[ExpertName(layer, name.expert, name.stored, "weight")][name.suffix] = tensor
     _refuse_duplicates(entries)
+    matrices: dict[ExpertName, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in entries:
+        matrices[name.matrix][name.suffix] = tensor
     codes = [(name, tensor) for name, tensor in entries if name.suffix in encodings.CODES]
-    stacked = {name.projection: t for name, t in codes if name.expert is None and len(t.shape) == 3}
-    stacking = Stacking(_is_transposed(stacked, config), interleaved=is_gpt_oss(config))
-    # Sizes go by the majority, so that a misshapen tensor is the one that gets named.
-    sizes: Counter[tuple[int, int]] = Counter()
-    for name, parts in matrices.items():
-        for projection, shape in _shapes_of(name, parts, stacking):
-            if shape and len(shape) == 2 and all(shape):
-                sizes[(shape[0], shape[1]) if projection == "down" else (shape[1], shape[0])] += 1
-    if not sizes and all(name.suffix in SUFFIXES for name, _ in entries) and not codes:
+    if not codes and all(name.suffix in SUFFIXES for name, _ in entries):
         raise CheckpointError(f"{layer} has no weight matrix at all. Download or convert the model again.")
-    if not sizes:
-        raise _unsupported((codes or entries)[0][1])
-    (hidden, intermediate), _ = sizes.most_common(1)[0]
-    count = num_experts_of(config) or max(
-        tensor.shape[0] if name.expert is None and tensor.shape else 1 + (name.expert or 0) for name, tensor in codes
-    )
+    stacks = {name.projection: tensor for name, tensor in codes if name.expert is None and len(tensor.shape) == 3}
+    stacking = Stacking(transposed=_is_transposed(stacks, config), interleaved=is_gpt_oss(config))
+    sizes = _usual_sizes(matrices, stacking)
+    if sizes is None:
+        _, example = (codes or entries)[0]
+        raise _unsupported(example)
+    hidden, intermediate = sizes
+    count = num_experts_of(config) or max(_experts_implied_by(name, tensor) for name, tensor in codes)
     if count > _MOST_EXPERTS:
         raise CheckpointError(f"{layer} would have {count} experts. Check that config.json belongs to these weights.")
-    projections = {name.projection for name in matrices}
+
     # A gate that is missing from every expert must not pass for a model that has none.
     text = text_config(config)
     may_lack_gate = "mlp_hidden_act" in text or "relu2" in str(text.get("hidden_act"))
-    gated = bool(projections & {"gate", "gate_up"}) or not may_lack_gate
-    layout = LayerLayout(layer, count, hidden, intermediate, gated)
-    if re.fullmatch(r"w\d+", entries[0][0].stored):
+    has_gate = any("gate" in name.projections for name in matrices)
+    layout = LayerLayout(
+        name=layer, num_experts=count, hidden=hidden, intermediate=intermediate, gated=has_gate or not may_lack_gate
+    )
+    first_name, _ = entries[0]
+    if re.fullmatch(r"w\d+", first_name.stored):
         layout = replace(layout, spelling=("w1", "w3", "w2"))
-    _, index = layer_key(layer) or (False, 0)
-    is_draft = "mtp" in layer or index >= (text.get("num_hidden_layers") or index + 1)
-    return StoredLayer(layout, stacking, entries, dict(matrices), is_draft)
+    return StoredLayer(layout, stacking, entries, dict(matrices), is_draft=_is_draft(layer, config))
+
+
+def _usual_sizes(matrices: Mapping[ExpertName, Parts], stacking: Stacking) -> tuple[int, int] | None:
+    """The (hidden, intermediate) of most matrices, so that a misshapen tensor is the one that gets named."""
+    votes: Counter[tuple[int, int]] = Counter()
+    for name, parts in matrices.items():
+        for projection, shape in _shapes_of(name, parts, stacking):
+            if shape and len(shape) == 2 and all(shape):
+                outputs, inputs = shape
+                votes[(outputs, inputs) if projection == "down" else (inputs, outputs)] += 1
+    return max(votes, key=lambda sizes: votes[sizes], default=None)
+
+
+def _experts_implied_by(name: ExpertName, tensor: StoredTensor) -> int:
+    """The fewest experts that a layer with this tensor can have."""
+    if name.expert is not None:
+        return name.expert + 1
+    return tensor.shape[0] if tensor.shape else 1
+
+
+def _is_draft(layer: str, config: Json) -> bool:
+    """A draft model's layers are named so, or are numbered on from the model's last."""
+    if "mtp" in layer:
+        return True
+    key = layer_key(layer)
+    count = text_config(config).get("num_hidden_layers")
+    return bool(key and count and key.number >= count)
 
 
 def _refuse_duplicates(entries: list[Entry]) -> None:
-    """Under two spellings, or once alone and once in a stack. Loaders differ in which of the two they use."""
+    """Refuses a tensor that is there under two spellings, or both alone and in a stack: loaders would differ."""
     seen: dict[tuple[str, object], dict[int | None, str]] = defaultdict(dict)
     for name, tensor in entries:
         role = SUFFIXES[name.suffix].role if name.suffix in SUFFIXES else name.suffix
-        for projection in name.projection.split("_"):
+        for projection in name.projections:
             holders = seen[projection, role]
             other = holders.get(name.expert) or holders.get(None)
             if name.expert is None:
@@ -146,20 +178,31 @@ def _shapes_of(name: ExpertName, parts: Parts, stacking: Stacking) -> Iterator[t
         return
     if name.expert is None:
         parts = {key: tensor.of_expert(0) for key, tensor in parts.items()}
-        one = parts[suffix].shape
-        if suffix == "blocks" and len(one) == 3:
-            one = (one[0], one[1] * one[2])
-        parts[suffix] = replace(parts[suffix], shape=one[::-1] if stacking.transposed else one)
+        stored_shape = parts[suffix].shape
+        if suffix == "blocks" and len(stored_shape) == 3:
+            rows, blocks, block_bytes = stored_shape
+            stored_shape = (rows, blocks * block_bytes)
+        if stacking.transposed:
+            stored_shape = stored_shape[::-1]
+        parts[suffix] = replace(parts[suffix], shape=stored_shape)
     shape = encodings.matrix_shape(parts)
     if name.projection != "gate_up":
         yield name.projection, shape
+    elif not shape:
+        yield "gate", shape
+        yield "up", shape
     else:
-        yield "gate", shape and (shape[0] // 2, *shape[1:])
-        yield "up", shape and (shape[0] - shape[0] // 2, *shape[1:])
+        gate_rows = shape[0] // 2
+        yield "gate", (gate_rows, *shape[1:])
+        yield "up", (shape[0] - gate_rows, *shape[1:])
 
 
 def _is_transposed(stacked: dict[str, StoredTensor], config: Json) -> bool:
-    """[E, 2I, H] with [E, H, I] cannot be taken for [E, H, 2I] with [E, I, H], even where one is square."""
+    """Whether a layer's stacks, given by projection, are [experts, inputs, outputs].
+
+    With E experts, hidden size H and intermediate size I, gate_up and down are [E, 2I, H] and [E, H, I], or transposed
+    [E, H, 2I] and [E, I, H]. The two pairs differ even where one of the matrices is square.
+    """
     if "down" not in stacked:
         return False
     _, rows, columns = stacked["down"].shape
@@ -168,4 +211,4 @@ def _is_transposed(stacked: dict[str, StoredTensor], config: Json) -> bool:
         return stacked["gate_up"].shape[1:] == (columns // per_byte, 2 * per_byte * rows)
     text = text_config(config)
     hidden = text.get("moe_latent_size") or text.get("hidden_size")
-    return rows != columns == hidden
+    return columns == hidden and rows != hidden

@@ -28,7 +28,11 @@ _NUMBER_LAST = re.compile(r"\.experts\.((?:gate|up|down)_proj)\.(\d+)\.")
 
 @dataclass(frozen=True)
 class ExpertName:
-    """`layer.expert.stored.suffix`. With no `expert`, the tensor's first axis runs over all of them."""
+    """A tensor's name in parts, as in `model.layers.0.mlp.experts` . `3` . `w1` . `weight_scale`.
+
+    expert: None for a stack, whose first axis runs over all the experts.
+    stored: the checkpoint's own word for the projection.
+    """
 
     layer: str
     expert: int | None
@@ -37,7 +41,18 @@ class ExpertName:
 
     @property
     def projection(self) -> str:
+        """Our word for it: "gate", "up", "down", or "gate_up" for the first two in one tensor."""
         return _PROJECTIONS[self.stored]
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """Each projection that the tensor holds."""
+        return ("gate", "up") if self.projection == "gate_up" else (self.projection,)
+
+    @property
+    def matrix(self) -> "ExpertName":
+        """The name of the matrix that this tensor is a part of."""
+        return ExpertName(self.layer, self.expert, self.stored, suffix="weight")
 
 
 @dataclass(frozen=True)
@@ -47,20 +62,24 @@ class Stacking:
 
 
 def usual_name(name: str) -> str:
-    """ModelOpt writes `experts.gate_proj.0.weight` for `experts.0.gate_proj.weight` in some families."""
+    """`experts.0.gate_proj.weight` for `experts.gate_proj.0.weight`, which ModelOpt writes in some families."""
     return _NUMBER_LAST.sub(r".experts.\2.\1.", name) if "_proj." in name else name
 
 
 def parse(name: str) -> ExpertName | None:
-    if not (match := _NAME.fullmatch(usual_name(name))):
+    """The parts of a tensor's name, or None if it is not a routed expert's."""
+    match = _NAME.fullmatch(usual_name(name))
+    if match is None:
         return None
-    layer = match["layer"].removesuffix(".experts") + ".experts" if "." in match["layer"] else match["layer"]
+    layer = match["layer"]
+    if "." in layer and not layer.endswith(".experts"):
+        layer += ".experts"
     expert = None if match["expert"] is None else int(match["expert"])
-    return ExpertName(layer, expert, match["stored"], match["suffix"] or "weight")
+    return ExpertName(layer=layer, expert=expert, stored=match["stored"], suffix=match["suffix"] or "weight")
 
 
 def split_projections(name: ExpertName, tensor: Tensor, stacking: Stacking) -> Iterator[tuple[str, Tensor]]:
-    """One expert's share of a tensor, as (projection, view) with outputs first."""
+    """Splits one expert's share of a tensor. Yields each projection's name with a view that has its outputs first."""
     if name.suffix == "blocks" and tensor.ndim == 3:
         tensor = tensor.flatten(1)
     if stacking.transposed and name.expert is None and tensor.ndim == 2:
@@ -68,8 +87,12 @@ def split_projections(name: ExpertName, tensor: Tensor, stacking: Stacking) -> I
     if name.projection != "gate_up":
         yield name.projection, tensor
     elif tensor.numel() == 1:  # one scale for both
-        yield from (("gate", tensor), ("up", tensor))
+        yield "gate", tensor
+        yield "up", tensor
+    elif stacking.interleaved:
+        yield "gate", tensor[0::2]
+        yield "up", tensor[1::2]
     else:
         half = len(tensor) // 2
-        yield "gate", tensor[0::2] if stacking.interleaved else tensor[:half]
-        yield "up", tensor[1::2] if stacking.interleaved else tensor[half:]
+        yield "gate", tensor[:half]
+        yield "up", tensor[half:]

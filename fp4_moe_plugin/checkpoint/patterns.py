@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from fp4_moe_plugin.checkpoint.dialects.base import IGNORE_LISTS, Json
+from fp4_moe_plugin.checkpoint.dialects.base import IGNORE_LISTS, Json, method_of
 from fp4_moe_plugin.errors import InputError
 
 _FROM_LAYER = re.compile(r"(?:^|\.)(layers\..*)")
@@ -21,13 +21,13 @@ def matches(pattern: str, module: str) -> bool:
 
 
 def _from_layer(name: str) -> str:
-    """Producers and vLLM put different prefixes before `layers`."""
+    """The name from `layers` on, since producers and vLLM put different prefixes before that."""
     match = _FROM_LAYER.search(name)
     return match[1] if match else name
 
 
 class _Names:
-    """A list may hold tens of thousands of plain names, so those are looked up and not compared one by one."""
+    """A config's list of names and patterns. It may hold tens of thousands of names, so those go in a set."""
 
     def __init__(self, entries: Iterable[object]) -> None:
         names = [entry for entry in entries if isinstance(entry, str)]
@@ -36,20 +36,22 @@ class _Names:
         self._tails = {_from_layer(name) for name in names}
 
     def surely_has(self, module: str) -> bool:
-        """By the rule that all of vLLM's methods share: the whole name, or a pattern for it."""
-        return module in self._exact or any(
+        """Whether every one of vLLM's methods finds the module here: by its whole name, or by a pattern for that."""
+        if module in self._exact:
+            return True
+        return any(
             matches(pattern, module) if pattern.startswith("re:") else fnmatch.fnmatchcase(module, pattern)
             for pattern in self._patterns
         )
 
     def may_have(self, module: str) -> bool:
-        """By the rule of any of vLLM's methods: also a parent's name, or a part of the name."""
+        """Whether any of vLLM's methods finds the module here: also by a parent's name, or by a part of its name."""
         parts = module.split(".")
         runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
-        return any(run in self._tails for run in runs) or any(
-            matches(pattern if pattern.startswith("re:") else _from_layer(pattern), module)
-            for pattern in self._patterns
-        )
+        if any(run in self._tails for run in runs):
+            return True
+        patterns = (pattern if pattern.startswith("re:") else _from_layer(pattern) for pattern in self._patterns)
+        return any(matches(pattern, module) for pattern in patterns)
 
 
 class Coverage:
@@ -57,7 +59,7 @@ class Coverage:
 
     def __init__(self, quantization: Json) -> None:
         settings = quantization.get("quantization", quantization)
-        method = str(settings.get("quant_method")).lower().replace("_", "-")
+        method = method_of(settings).replace("_", "-")
         self._ignored = _Names(entry for key in IGNORE_LISTS for entry in settings.get(key) or ())
         self._targets: _Names | None = None  # None stands for every matrix
         self._reaches_linear = method not in ("mxfp4", "gpt-oss-mxfp4", "auto-round")

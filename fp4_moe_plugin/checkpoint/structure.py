@@ -3,28 +3,45 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fp4_moe_plugin.checkpoint import encodings, validate
 from fp4_moe_plugin.checkpoint.config import text_config
+from fp4_moe_plugin.checkpoint.dense import PLAIN, is_plain
 from fp4_moe_plugin.checkpoint.dialects.base import Json
-from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
+from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings, first_of
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.patterns import Coverage
 
-Others = Mapping[str, Mapping[str, StoredTensor]]  # as `other_tensors` gives them
+Others = Mapping[str, encodings.Parts]  # as `other_tensors` gives them
 
 # The matrices that vLLM quantizes as the config says in every family, each with the module that it fuses them into.
 _LINEAR = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
     "o_proj": "o_proj",
     "down_proj": "down_proj",
 }
 
 
-class Stack:
-    """The tensors of the numbered layers among which the MoE layers lie, by index and then by the rest of the name."""
+class Place(NamedTuple):
+    """Where a tensor lies in the decoder: the number of its layer, and the rest of its name."""
+
+    layer: int
+    rest: str
+
+
+class Decoder:
+    """The numbered layers among which the MoE layers lie.
+
+    prefix: what comes before a layer's number in a name. count: how many layers the config says, if it does.
+    layers: by layer number, the rest of the name of each tensor that is not an expert's.
+    with_experts: the numbers of the layers that have experts.
+    """
 
     def __init__(self, checkpoint: Checkpoint, layers: list[StoredLayer], others: Others) -> None:
         prefixes = Counter(re.split(r"(?<=\.)\d+\.", layer.layout.name)[0] for layer in layers if not layer.is_draft)
@@ -33,25 +50,27 @@ class Stack:
         self.layers: dict[int, set[str]] = defaultdict(set)
         for name in others:
             if place := self.place_of(name):
-                self.layers[place[0]].add(place[1])
-        self.with_experts = {place[0] for layer in layers if (place := self.place_of(layer.layout.name))}
+                self.layers[place.layer].add(place.rest)
+        self.with_experts = {place.layer for layer in layers if (place := self.place_of(layer.layout.name))}
 
-    def place_of(self, name: str) -> tuple[int, str] | None:
-        index, _, rest = name.removeprefix(self.prefix).partition(".")
-        return (int(index), rest) if name.startswith(self.prefix) and index.isdecimal() else None
+    def place_of(self, name: str) -> Place | None:
+        number, _, rest = name.removeprefix(self.prefix).partition(".")
+        return Place(int(number), rest) if name.startswith(self.prefix) and number.isdecimal() else None
 
     def is_beyond(self, name: str) -> bool:
-        """Whether it belongs to a layer after the model's last."""
+        """Whether the tensor belongs to a layer after the model's last."""
         place = self.place_of(name)
-        return place is not None and self.count is not None and place[0] >= self.count
+        return place is not None and self.count is not None and place.layer >= self.count
 
 
-def lost_layers(stack: Stack) -> Iterator[str]:
-    """Those that have a router like the MoE layers' but no experts, or no tensors at all."""
-    routers = {rest for index in stack.with_experts for rest in stack.layers[index] if _is_router(rest)}
-    present = {index for index, names in stack.layers.items() if names} | stack.with_experts
-    for index in range(stack.count or 0) if present else ():
-        if index not in present or (index not in stack.with_experts and routers & stack.layers[index]):
+def lost_layers(decoder: Decoder) -> Iterator[str]:
+    """A line for each layer that has no tensors at all, or has a router like the MoE layers' but no experts."""
+    routers = {rest for index in decoder.with_experts for rest in decoder.layers[index] if _is_router(rest)}
+    present = {index for index, names in decoder.layers.items() if names} | decoder.with_experts
+    if not present:
+        return
+    for index in range(decoder.count or 0):
+        if index not in present or (index not in decoder.with_experts and routers & decoder.layers[index]):
             yield f"layer {index} has no expert tensors"
 
 
@@ -59,42 +78,48 @@ def _is_router(name: str) -> bool:
     return re.search(r"\.(gate|router)\.", name) is not None
 
 
-def surplus_layers(stack: Stack, config: Json) -> Iterator[str]:
-    """vLLM skips layers past the last in silence, since a draft model's are stored there."""
-    if stack.count is None:
+def surplus_layers(decoder: Decoder, config: Json) -> Iterator[str]:
+    """A line for each layer past the config's last that is not a draft model's. vLLM would skip it in silence."""
+    if decoder.count is None:
         return
     counts = [value for key, value in text_config(config).items() if re.search("nextn|mtp", key)]
     drafts = max((count for count in counts if isinstance(count, int)), default=0)
-    beyond = sorted(index for index in {*stack.layers, *stack.with_experts} if index >= stack.count)
-    usual = {name for index, names in stack.layers.items() if index < stack.count for name in names}
-    for index in beyond if len(beyond) > drafts or drafts == 0 else ():
-        if not any(re.search("eh_proj|[eh]norm|shared_head|mtp", name) for name in stack.layers[index] - usual):
-            yield f"{stack.prefix}{index} is in the files, but config.json says num_hidden_layers is {stack.count}"
+    beyond = sorted(index for index in {*decoder.layers, *decoder.with_experts} if index >= decoder.count)
+    usual = {name for index, names in decoder.layers.items() if index < decoder.count for name in names}
+    if len(beyond) <= drafts:
+        return
+    for index in beyond:
+        if not any(re.search("eh_proj|[eh]norm|shared_head|mtp", name) for name in decoder.layers[index] - usual):
+            yield f"{decoder.prefix}{index} is in the files, but config.json says num_hidden_layers is {decoder.count}"
 
 
-def against_neighbours(stack: Stack, config: Json, others: Others) -> Findings:
+def against_neighbours(decoder: Decoder, config: Json, others: Others) -> Findings:
     """For a model that cannot be held against its architecture: a layer should be like the others of its kind."""
     findings = Findings()
     width = text_config(config).get("hidden_size")
-    table = stack.prefix.removesuffix("layers.") + "embed_tokens.weight"
-    if width and (embedding := others.get(table, {}).get("")) and embedding.shape[1:] != (width,):
+    table = decoder.prefix.removesuffix("layers.") + "embed_tokens.weight"
+    embedding = others.get(table, {}).get(PLAIN)
+    if width and embedding and embedding.shape[1:] != (width,):
         findings.problems.append(f"{table} is {list(embedding.shape)}, but config.json says hidden_size is {width}")
-    indices = [index for index in sorted(stack.with_experts) if stack.count is None or index < stack.count]
-    kinds = Counter(frozenset(stack.layers[index]) for index in indices)
+    indices = [index for index in sorted(decoder.with_experts) if decoder.count is None or index < decoder.count]
+    kinds = Counter(frozenset(decoder.layers[index]) for index in indices)
     for index in indices:
-        own = frozenset(stack.layers[index])
+        own = frozenset(decoder.layers[index])
         fuller = [kind for kind in kinds if own < kind]
         if kinds[own] > 1 or not fuller:
             continue
         for name in sorted(min(fuller, key=len) - own):
             module = name.split(".")[-2] if "." in name else ""
             is_essential = name.endswith(".weight") and (module in _LINEAR or _is_router(name))
-            line = f"{stack.prefix}{index}.{name} is missing, though other layers have it"
-            (findings.problems if is_essential else findings.doubts).append(line)
+            line = f"{decoder.prefix}{index}.{name} is missing, though other layers have it"
+            if is_essential:
+                findings.problems.append(line)
+            else:
+                findings.doubts.append(line)
     return findings
 
 
-def against_declaration(quantization: Json, stack: Stack, layers: list[StoredLayer], others: Others) -> Findings:
+def against_declaration(quantization: Json, decoder: Decoder, layers: list[StoredLayer], others: Others) -> Findings:
     """Each layer that the config calls quantized and is not, or the reverse."""
     coverage = Coverage(quantization)
     findings = Findings()
@@ -114,12 +139,12 @@ def against_declaration(quantization: Json, stack: Stack, layers: list[StoredLay
     for name, parts in others.items():
         module = name.removesuffix(".weight")
         parent, _, last = module.rpartition(".")
-        if last not in _LINEAR or not stack.place_of(name) or stack.is_beyond(name):
+        if last not in _LINEAR or not decoder.place_of(name) or decoder.is_beyond(name):
             continue
-        if "" not in parts and coverage.says_unquantized(module):
+        if not is_plain(parts) and coverage.says_unquantized(module):
             wrong[ignored].append(module)
         fused = f"{parent}.{_LINEAR[last]}"
-        if "" in parts and _is_attention_or_mlp(parent) and coverage.says_quantized(module, [fused]):
+        if is_plain(parts) and _is_attention_or_mlp(parent) and coverage.says_quantized(module, [fused]):
             wrong[undeclared.format("")].append(module)
     findings.problems += [f"{first_of(modules)} {fault}" for fault, modules in wrong.items()]
     return findings
@@ -139,18 +164,24 @@ def faults_of_experts(layer: StoredLayer) -> Iterator[str]:
         if codes is None:
             continue
         tensor = parts[codes]
-        is_stack = name.expert is None
-        if (name.expert or 0) >= layout.num_experts or (is_stack and tensor.shape[:1] != (layout.num_experts,)):
+        if name.expert is None:
+            experts = range(layout.num_experts)
+            fits = tensor.shape[:1] == (layout.num_experts,)
+        else:
+            experts = range(name.expert, name.expert + 1)
+            fits = name.expert < layout.num_experts
+        if not fits:
             yield f"{tensor.name} {list(tensor.shape)} has no place in a layer of {layout.num_experts} experts"
         if tensor.dtype not in validate.WIDE_FLOATS and not encodings.first_present(encodings.SCALES, parts):
             yield f"{tensor.name} is quantized, and its scales are missing"
         for projection, shape in layer.shapes_of(name):
-            for expert in range(layout.num_experts) if name.expert is None else [name.expert]:
+            for expert in experts:
                 shapes[expert, projection] = (tensor.name, shape)
     for expert in range(layout.num_experts):
         for projection in layout.projections:
-            label, shape = shapes.get((expert, projection), (None, None))
-            if label is None:
+            if (expert, projection) not in shapes:
                 yield f"{layout.label(projection, expert, 'weight')} is missing"
-            elif shape != layout.sizes(projection):
+                continue
+            label, shape = shapes[expert, projection]
+            if shape != layout.sizes(projection):
                 yield f"{label} holds a matrix of {list(shape or ())}, not of {list(layout.sizes(projection))}"

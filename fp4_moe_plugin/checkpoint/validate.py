@@ -59,13 +59,15 @@ def check_scalar(scalar: Tensor) -> str | None:
 
 
 def largest_scale(scales: Tensor, format: str) -> float:
-    """Of sound block scales. Bytes order as their values do, and a zero byte stands for a zero block."""
-    byte = scales.view(torch.uint8).max()
-    return byte.view(torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu).item() if byte else 0.0
+    """The largest value among block scales that `check_scales` has passed."""
+    byte = scales.view(torch.uint8).max()  # bytes order as their values do
+    if byte == 0:  # it stands for a block of zeros
+        return 0.0
+    return byte.view(torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu).item()
 
 
 def check_reach(largest: float) -> str | None:
-    """Of the largest weight that a matrix's scales allow."""
+    """Checks the largest weight that a matrix's scales allow."""
     if largest > LARGEST_WEIGHT:
         return f"gives weights of up to {largest:.3g}, which no model has: it is inverted or damaged"
     return None
@@ -80,7 +82,7 @@ def check_floats(values: Tensor, *shape: int) -> str | None:
 
 
 def check_unquantized(weights: Tensor, outputs: int, inputs: int) -> str | None:
-    """Of a matrix that is to become NVFP4."""
+    """Checks a matrix of floats that is to become NVFP4."""
     if inputs % FORMATS["nvfp4"].block:
         return f"has rows of {inputs}, which is not a multiple of nvfp4's block of {FORMATS['nvfp4'].block}"
     return check_floats(weights, outputs, inputs)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _MAY_BE_INFINITE = re.compile(r"(?:mask|min|max|sinks?)$")
 
 
 def is_finite(values: Tensor, infinity_allowed: bool = False) -> bool:
-    """It needs little memory beside `values`, on any device. Integers and FP4 codes are always finite."""
+    """Whether a tensor of any type holds no NaN or infinity. It needs little memory beside `values`, on any device."""
     if not (values.dtype in validate.WIDE_FLOATS or values.dtype in validate.FP8_TYPES) or not values.numel():
         return True
     if values.dtype in validate.WIDE_FLOATS:
@@ -31,6 +31,7 @@ def is_finite(values: Tensor, infinity_allowed: bool = False) -> bool:
 
 
 def non_finite(tensors: Iterable[StoredTensor]) -> Iterator[str]:
+    """A line for each of these tensors that holds NaN or infinity."""
     for tensor in tensors:
         if not tensor.dtype.is_floating_point or validate.is_packed(tensor.dtype):
             continue
@@ -41,24 +42,31 @@ def non_finite(tensors: Iterable[StoredTensor]) -> Iterator[str]:
             yield f"{tensor.name} holds NaN or infinity"
 
 
-def fault_of_scales(name: str, parts: Mapping[str, StoredTensor]) -> str | None:
-    """Of a quantized matrix. Only its first scales are read, since a wrong convention shows in all of them."""
+def fault_of_scales(name: str, parts: encodings.Parts) -> str | None:
+    """What is wrong with a quantized matrix's scales, or None. A wrong convention shows in its first few scales."""
     codes = encodings.first_present(encodings.CODES, parts)
     suffix = encodings.first_present(encodings.SCALES, parts)
     if codes is None or parts[codes].dtype in validate.WIDE_FLOATS:
         return None
     if suffix is None:
         return f"{parts[codes].name} is quantized, and its scales are missing"
-    scales, culprit = parts[suffix], parts[suffix].name
+    scales = parts[suffix]
+    scale_type = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
     sample = scales.read_bytes(0, min(scales.nbytes, _SAMPLE_OF_SCALES))
-    if not len(sample) or not (scales.dtype.is_floating_point or scales.dtype == torch.uint8):
+    if not len(sample) or not scale_type.is_floating_point:
         return None
-    largest = sample.view(torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype).float().abs().max()
-    reach = largest.item() * (validate.LARGEST_CODE if encodings.holds_fp4(parts) else 1)
-    if outer := encodings.first_present(encodings.GLOBAL_SCALES, parts):
-        culprit, scale = parts[outer].name, parts[outer].read().double()
-        reach *= (1 / scale if SUFFIXES[outer].divides else scale).max().item()
-    elif encodings.holds_fp4(parts) and scales.dtype == torch.float8_e4m3fn:
+    largest_weight = sample.view(scale_type).float().abs().max().item()
+    is_fp4 = encodings.holds_fp4(parts)
+    if is_fp4:
+        largest_weight *= validate.LARGEST_CODE
+    culprit = scales
+    if global_suffix := encodings.first_present(encodings.GLOBAL_SCALES, parts):
+        culprit = parts[global_suffix]
+        global_scale = culprit.read().double()
+        if SUFFIXES[global_suffix].divides:
+            global_scale = 1 / global_scale
+        largest_weight *= global_scale.max().item()
+    elif is_fp4 and scale_type == torch.float8_e4m3fn:
         return f"{name} is NVFP4, and its global scale is missing"
-    fault = validate.check_reach(reach)
-    return fault and f"{culprit} {fault}"
+    fault = validate.check_reach(largest_weight)
+    return f"{culprit.name} {fault}" if fault else None

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from fp4_moe_plugin.checkpoint.dialects.base import Json
-from fp4_moe_plugin.convert.inventory import hub_name
+from fp4_moe_plugin.checkpoint.files import hub_name
 from fp4_moe_plugin.convert.settings import Settings
 from fp4_moe_plugin.errors import CheckpointError
 
@@ -22,7 +22,10 @@ _CREDIT = re.compile(
 
 
 def model_card(source: Path, card: Path | None, settings: Settings) -> str:
-    """card: the source's own, if it has one. The result names no path of this machine."""
+    """The text of the result's README.md, which names no path of this machine.
+
+    card: the source's own card, as a path from the folder `source`, if it has one.
+    """
     text = "" if card is None else (source / card).read_text(encoding="utf-8-sig", errors="replace")
     metadata: Json = {}
     if front := _FRONT_MATTER.match(text):

@@ -18,6 +18,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import DTYPES, read_json
 from fp4_moe_plugin.errors import InputError
@@ -36,26 +37,32 @@ class ShardWriter:
     """Writes a safetensors file piece by piece; the library would need all its tensors in memory at once."""
 
     def __init__(self, file: BinaryIO, outline: Mapping[str, Tensor]) -> None:
+        """outline: each tensor that the file will hold, by name. Only shapes and types are used."""
+        self._file = file
+        self._unwritten: dict[str, range] = {}  # each tensor's bytes, counted from the end of the header
         header: Json = {"__metadata__": {"format": "pt"}}
-        self._file, self._spans, end = file, {}, 0
-        for name, tensor in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):  # all aligned
-            start, end = end, end + tensor.numel() * tensor.itemsize
+        start = 0
+        for name in sorted(outline, key=lambda name: (-outline[name].itemsize, name)):  # widest first, so all align
+            tensor = outline[name]
+            end = start + tensor.numel() * tensor.itemsize
             header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-            self._spans[name] = (start, end)
+            self._unwritten[name] = range(start, end)
+            start = end
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._base = file.write(len(text).to_bytes(8, "little") + text)
+        text = text.ljust(round_up(len(text), 8))
+        self._header_bytes = file.write(len(text).to_bytes(8, "little") + text)
 
     def append(self, name: str, piece: Tensor) -> None:
-        start, end = self._spans[name]
-        assert start + piece.nbytes <= end, name
-        self._file.seek(self._base + start)
+        """Writes the next values of the tensor `name`."""
+        unwritten = self._unwritten[name]
+        assert piece.nbytes <= len(unwritten), name
+        self._file.seek(self._header_bytes + unwritten.start)
         self._file.write(piece.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        self._spans[name] = (start + piece.nbytes, end)
+        self._unwritten[name] = unwritten[piece.nbytes :]
 
     @property
     def is_whole(self) -> bool:
-        return all(start == end for start, end in self._spans.values())
+        return not any(self._unwritten.values())
 
 
 class Destination:
@@ -90,7 +97,8 @@ class Destination:
             )
         self.was_whole = (self.folder / _CONFIG).exists() or (self.folder / _HELD_CONFIG).exists()
         intact = {name: notes for name, notes in record["shards"].items() if self._is_intact(name, notes)}
-        self.replaced = [name for name in (shards if self.was_whole else record["shards"]) if name not in intact]
+        written = shards if self.was_whole else record["shards"]
+        self.replaced = [name for name in written if name not in intact]
         self._record = {"identity": record["identity"] if self.was_whole else identity, "shards": intact}
 
     def _is_intact(self, name: str, notes: Json) -> bool:
@@ -102,7 +110,7 @@ class Destination:
         return _digest(path) == notes["sha256"]
 
     def finished(self, shard: str) -> Json | None:
-        """The notes on a shard that is complete, and unchanged since."""
+        """The record's notes on a shard, if it is complete and unchanged since. Otherwise None."""
         return self._record["shards"].get(shard)
 
     @property
@@ -110,7 +118,7 @@ class Destination:
         return self._record["identity"]
 
     def config(self) -> Json:
-        """Of a folder that was whole."""
+        """The config.json of a folder that was whole, even while it is set aside."""
         return read_json(self.folder / (_CONFIG if (self.folder / _CONFIG).exists() else _HELD_CONFIG))
 
     @property
@@ -119,14 +127,14 @@ class Destination:
 
     @contextmanager
     def shard(self, name: str, outline: Mapping[str, Tensor], notes: Json) -> Iterator[ShardWriter]:
-        """`notes` are recorded as they stand when the shard is complete."""
+        """A writer for a new shard. `notes` go into the record once it is complete; the caller may add to them."""
         with self._weight_file(name, notes) as file:
             writer = ShardWriter(file, outline)
             yield writer
             assert writer.is_whole
 
     def copy_weights(self, name: str, original: Path) -> None:
-        with original.open("rb") as content, self._weight_file(name, {}) as file:
+        with original.open("rb") as content, self._weight_file(name, notes={}) as file:
             shutil.copyfileobj(content, file)
 
     @contextmanager
@@ -144,7 +152,7 @@ class Destination:
             (self.folder / _HELD_CONFIG).replace(self.folder / _CONFIG)
 
     def add_file(self, name: str, content: bytes) -> None:
-        """A file that is already there is the user's, or an earlier run's."""
+        """Leaves alone a file that is already there: it is the user's, or an earlier run's."""
         if not (self.folder / name).exists():
             with self.new_file(name) as file:
                 file.write(content)
@@ -155,7 +163,9 @@ class Destination:
 
     @contextmanager
     def new_file(self, name: str) -> Iterator[BinaryIO]:
-        path, partial = self.folder / name, self.folder / (name + _PARTIAL)
+        """An open file that gets its name only once it is written and synced."""
+        path = self.folder / name
+        partial = self.folder / (name + _PARTIAL)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:

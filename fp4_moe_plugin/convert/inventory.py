@@ -39,7 +39,9 @@ _REWRITTEN = ("config.json", "hf_quant_config.json", INDEX)
 
 @dataclass
 class Inventory:
-    """Paths from the source's folder. Each file is in one list, but for the model's shards and configs.
+    """The source's files, as paths from its folder. Each is in one field, except the model's shards and configs.
+
+    card: the model card.
 
     support: the tokenizer, the licence, the model's code and their like.
     side_tensors: safetensors files that add to the model, as a draft model's does.
@@ -54,14 +56,8 @@ class Inventory:
     left_behind: dict[Path, str] = field(default_factory=dict)
 
 
-def hub_name(folder: Path) -> str | None:
-    """`owner/name`, if the folder is a snapshot in a Hugging Face cache."""
-    match = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", str(folder.resolve()))
-    return f"{match[1]}/{match[2]}" if match else None
-
-
 def fetch_side_weights(name: str, snapshot: Path) -> None:
-    """Opening a model by its Hugging Face name downloads no pickle, and a few of those are parts of the model."""
+    """Downloads the few pickles that are parts of the model. Opening it by its Hugging Face name fetches none."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -81,13 +77,13 @@ def take_inventory(source: Checkpoint) -> Inventory:
     inventory = Inventory()
     sorter = _Sorter(source)
     for name in _files_under(source.folder):
-        if str(name) in _REWRITTEN or (name in sorter.read and _SHARD.fullmatch(name.name)):
+        if str(name) in _REWRITTEN or (name in sorter.loaded and _SHARD.fullmatch(name.name)):
             continue
         if reason := sorter.reason_to_leave(name):
             inventory.left_behind[name] = reason
         elif str(name).lower() == CARD.lower():
             inventory.card = name
-        elif name.suffix == ".safetensors" and (len(name.parts) == 1 or name in sorter.read):
+        elif name.suffix == ".safetensors" and (len(name.parts) == 1 or name in sorter.loaded):
             inventory.side_tensors.append(name)
         elif name.suffix in (".safetensors", *_PICKLES):
             inventory.side_weights.append(name)
@@ -97,7 +93,7 @@ def take_inventory(source: Checkpoint) -> Inventory:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """A link to a folder counts as one file, and is not followed."""
+    """Every file at any depth, as a path from `folder`. A link to a folder counts as one file, and is not followed."""
     found = []
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
@@ -115,7 +111,8 @@ class _Sorter:
     def __init__(self, source: Checkpoint) -> None:
         self._source = source
         self._folder = source.folder
-        self.read = {path.relative_to(source.folder) for path in {tensor.path for tensor in source.tensors.values()}}
+        shards = {tensor.path for tensor in source.tensors.values()}
+        self.loaded = {path.relative_to(source.folder) for path in shards}  # the files that loading the model reads
         self._expert_layers = {expert.layer for name in source.tensors if (expert := parse(name))}
         self._named = {Path(string) for string in _strings_in(source.config)}
         self._code = self._code_in(Path())
@@ -124,7 +121,8 @@ class _Sorter:
             self._code |= self._code_in(Path(name))
 
     def reason_to_leave(self, name: Path) -> str | None:
-        if name in self.read:
+        """Why this file is left behind, or None if it belongs in the result."""
+        if name in self.loaded:
             return None
         if not self._is_own(name):
             return "not a file of the model"
@@ -178,14 +176,14 @@ class _Sorter:
         return path.resolve().is_relative_to(root) and self._is_own(path.resolve().relative_to(root))
 
     def _repeats_the_model(self, path: Path) -> bool:
-        """A draft model may share an embedding with the model, but not a layer's experts or most of its tensors."""
+        """Whether it repeats a layer's experts, or mostly repeats tensors. A draft model may repeat an embedding."""
         names = [tensor.name for tensor in read_header(path)]
         if any(expert.layer in self._expert_layers for name in names if (expert := parse(name))):
             return True
         return sum(name in self._source.tensors for name in names) > len(names) / 2
 
     def _is_sub_model(self, path: Path) -> bool:
-        """A folder with the weights of another kind of model or of an adapter, or one that config.json names."""
+        """Whether it is a folder that config.json names, or one with an adapter or another kind of model."""
         if path.is_symlink() or not path.is_dir() or _matches(path.name, (".*", *_OF_TRAINING, *_OTHER_FORMATS)):
             return False
         if Path(path.name) in self._named or re.fullmatch(r"\d+_[A-Z]\w+", path.name):  # as in `1_Pooling`
@@ -216,7 +214,7 @@ class _Sorter:
 
 
 def _settings_in(path: Path) -> Json:
-    """A config that is only copied need not be valid."""
+    """A config's settings, or none if it is not valid: one that is only copied need not be."""
     try:
         return read_json(path)
     except CheckpointError:
@@ -231,6 +229,8 @@ def _auto_maps(config: Json) -> list[object]:
 def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings_in(item)

@@ -1,4 +1,4 @@
-"""What a conversion does not quantize: the other tensors."""
+"""Copying the tensors that a conversion does not quantize. Each comes as an entry of `other_tensors`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint import encodings, validate
-from fp4_moe_plugin.checkpoint.dense import Block, decode_stored
-from fp4_moe_plugin.checkpoint.files import StoredTensor
+from fp4_moe_plugin.checkpoint.dense import PLAIN, decode_stored, is_plain
+from fp4_moe_plugin.checkpoint.encodings import Parts, ScaleBlock
 from fp4_moe_plugin.convert.destination import ShardWriter
 from fp4_moe_plugin.errors import CheckpointError
-
-Parts = Mapping[str, StoredTensor]  # an entry of `other_tensors`
 
 _SHARD_BYTES = 2**31
 _PIECE_BYTES = 2**24
@@ -21,9 +19,12 @@ _OF_QUANTIZED_MATRICES = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_q
 
 
 def outline_of(name: str, parts: Parts) -> Tensor:
-    """Quantized matrices outside the experts become BF16, so that the result needs one quantization config."""
-    if "" in parts and parts[""].dtype not in validate.FP8:
-        return parts[""].outline()
+    """The tensor as the result will hold it, on the meta device.
+
+    Quantized matrices become BF16, so that the result needs only one quantization config.
+    """
+    if is_plain(parts) and parts[PLAIN].dtype not in validate.FP8:
+        return parts[PLAIN].outline()
     shape = encodings.matrix_shape(parts)
     if shape is None or len(shape) != 2 or encodings.holds_fp4(parts):
         raise CheckpointError(
@@ -42,6 +43,7 @@ def require_self_contained(names: Iterable[str]) -> None:
 
 
 def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:
+    """The outline of each shard, with the tensors in the order given."""
     shards: list[dict[str, Tensor]] = []
     room = 0
     for name, parts in tensors.items():
@@ -54,7 +56,9 @@ def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:
     return shards
 
 
-def copy_tensor(name: str, parts: Parts, block: Block, writer: ShardWriter, advance: Callable[[int], None]) -> None:
+def copy_tensor(
+    name: str, parts: Parts, block: ScaleBlock, writer: ShardWriter, advance: Callable[[int], None]
+) -> None:
     def append(piece: Tensor) -> None:
         # Buffers such as masks and clipping bounds may hold infinities by design.
         is_weight = name.endswith(("weight", "bias", "_proj")) and piece.dtype in validate.WIDE_FLOATS
@@ -62,11 +66,11 @@ def copy_tensor(name: str, parts: Parts, block: Block, writer: ShardWriter, adva
             raise CheckpointError(f"{name} {fault}. Repair the source, or download it again.")
         writer.append(name, piece)
 
-    if "" not in parts:
+    if not is_plain(parts):
         append(decode_stored(name, parts, block).bfloat16())
         advance(sum(part.nbytes for part in parts.values()))
         return
-    tensor = parts[""]
+    tensor = parts[PLAIN]
     for start in range(0, tensor.nbytes, _PIECE_BYTES):
         piece = tensor.read_bytes(start, min(_PIECE_BYTES, tensor.nbytes - start))
         append(piece.view(tensor.dtype))

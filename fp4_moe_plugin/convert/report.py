@@ -1,5 +1,6 @@
 """The summary that ends a conversion."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from fp4_moe_plugin.convert.declarations import Declarations
+from fp4_moe_plugin.checkpoint.dialects.base import Json
+from fp4_moe_plugin.convert.declarations import SourceSettings
 from fp4_moe_plugin.convert.settings import Settings
 
 _MOST_LISTED = 20  # files of one folder
@@ -19,7 +21,10 @@ _MEASURED = "on Granite 3.1 1B, KL 0.117 against 0.061"  # docs/evaluating.md
 class Earlier:
     """A destination that was already whole.
 
-    differing: its files that are gone, or no longer the source's. foreign: those that would now be left behind.
+    activations: the format that its config.json declares.
+    differing: its files that are gone, or no longer the source's.
+    foreign: its files that a new conversion would leave behind.
+    has_digests: whether its shards were checked by SHA-256, and not only by size.
     """
 
     activations: str
@@ -38,7 +43,7 @@ class Summary:
     widened: int  # those among them that the source had quantized, now BF16
     widened_from: str
     text_notes: list[str]
-    declarations: Declarations
+    source_settings: SourceSettings
     copied: list[str]
     left_behind: dict[Path, str]  # with the reason
     replaced: list[str]  # an earlier run's shards that were damaged or lost
@@ -65,14 +70,40 @@ def summary_lines(summary: Summary, settings: Settings) -> Iterator[str]:
     yield from (f"  {name}  ({count})" if count > 1 else f"  {name}" for name, count in sorted(kinds.items()))
     if summary.widened:
         yield f"{summary.widened} of those were {summary.widened_from} and are now BF16."
-    if summary.declarations.carried:
-        yield f"Declarations carried over: {', '.join(summary.declarations.carried)}."
-    if summary.declarations.replaced:
-        yield f"Declarations left behind with the source's weights: {', '.join(summary.declarations.replaced)}."
+    if summary.source_settings.carried:
+        yield f"Declarations carried over: {', '.join(summary.source_settings.carried)}."
+    if summary.source_settings.replaced:
+        yield f"Declarations left behind with the source's weights: {', '.join(summary.source_settings.replaced)}."
     yield f"Copied: {', '.join(summary.copied) or 'nothing'}. README.md is a new model card."
     if summary.left_behind:
         yield "Left behind (copy by hand any that you want):"
         yield from _left_behind_lines(summary.left_behind)
+
+
+def summary_json(summary: Summary, settings: Settings) -> Json:
+    """What `--json` prints. docs/converting.md lists the fields."""
+    earlier = summary.earlier
+    return {
+        "format": settings.format,
+        "method": settings.method,
+        "dialect": settings.dialect,
+        "activations": earlier.activations if earlier else settings.activations,
+        "bytes_before": summary.bytes_before,
+        "bytes_after": summary.bytes_after,
+        "bytes_converted": summary.bytes_converted,
+        "errors": {layer: error if math.isfinite(error) else None for layer, error in summary.errors.items()},
+        "unquantized": summary.kept,
+        "widened": summary.widened,
+        "calibration": summary.text_notes,
+        "declarations_carried": list(summary.source_settings.carried),
+        "declarations_replaced": summary.source_settings.replaced,
+        "copied": summary.copied,
+        "left_behind": {str(path): reason for path, reason in summary.left_behind.items()},
+        "rewritten": summary.replaced,
+        "already_converted": earlier is not None,
+        "differing": earlier.differing if earlier else [],
+        "foreign": earlier.foreign if earlier else [],
+    }
 
 
 def _earlier_lines(earlier: Earlier, replaced: list[str], settings: Settings) -> Iterator[str]:

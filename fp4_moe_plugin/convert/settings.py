@@ -11,7 +11,10 @@ from fp4_moe_plugin.errors import InputError
 
 @dataclass(frozen=True)
 class Settings:
-    """`asked_activations` is the format that the user chose for the experts' inputs, or "auto"."""
+    """The options of `fp4-moe convert`.
+
+    asked_activations: the format that the user chose for the experts' inputs, or "auto".
+    """
 
     format: str
     method: str
@@ -44,14 +47,14 @@ class Settings:
 
     @property
     def activations(self) -> str:
-        """What the result declares."""
+        """The activation format that the result declares."""
         if self.asked_activations != "auto":
             return self.asked_activations
         return "nvfp4" if self.calibration is not None and self.format == "nvfp4" else "bf16"
 
     @property
     def has_input_scales(self) -> bool:
-        """With them, the standard config declares NVFP4 activations. Without, it declares weights alone."""
+        """Whether input scales are written. Only then does the standard config declare NVFP4 activations."""
         return self.calibration is not None and self.format == "nvfp4" and self.activations.startswith("nvfp4")
 
 
@@ -60,22 +63,27 @@ def choose_layers(layers: list[StoredLayer], ignore: tuple[str, ...], others: li
 
     A draft model's layers stay too: vLLM builds several families' drafts unquantized, whatever the config says.
     """
-    chosen, used = [], set()
+    chosen = []
+    used = set()
     for layer in layers:
         modules = {tensor.name.removesuffix(f".{name.suffix}") for name, tensor in layer.entries}
         ignored = set()
         for pattern in ignore:
-            hits = modules if matches(pattern, layer.layout.name) else {m for m in modules if matches(pattern, m)}
-            ignored |= hits
-            used |= {pattern} if hits else set()
+            covers_layer = matches(pattern, layer.layout.name)
+            covered = {module for module in modules if covers_layer or matches(pattern, module)}
+            if covered:
+                ignored |= covered
+                used.add(pattern)
         if ignored and ignored != modules:
             raise InputError(
                 f"--ignore covers {min(ignored)} but not {min(modules - ignored)}. "
                 f"A layer's experts share one format, so ignore all of {layer.layout.name} or none."
             )
-        chosen += [] if ignored or layer.is_draft else [layer]
+        if not ignored and not layer.is_draft:
+            chosen.append(layer)
+    other_modules = [name.rpartition(".")[0] for name in others] + ["lm_head"]  # a tied head has no tensor
     for pattern in ignore:
-        if pattern not in used and not any(matches(pattern, name.rpartition(".")[0]) for name in [*others, "lm_head."]):
+        if pattern not in used and not any(matches(pattern, module) for module in other_modules):
             raise InputError(
                 f"--ignore {pattern!r} matches nothing. Expert layers are named like {layers[0].layout.name}."
             )

@@ -6,21 +6,23 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from fp4_moe_plugin.checkpoint.dense import other_tensors
+from fp4_moe_plugin.checkpoint.dense import is_plain, other_tensors
+from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint, read_header
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
 from fp4_moe_plugin.checkpoint.names import parse
 from fp4_moe_plugin.convert.inventory import Inventory
-from fp4_moe_plugin.convert.passthrough import Parts, outline_of
+from fp4_moe_plugin.convert.passthrough import outline_of
 from fp4_moe_plugin.loading.collector import LayerLayout
 
 
 @dataclass(frozen=True)
 class SideFile:
-    """A sub-model's file or a pickle has only a name.
+    """One such file. A sub-model's file or a pickle is never opened, so only its name is filled in.
 
     is_read: whether loading the source reads it, so that the new index must list it.
-    tensors, outline: as they are, and as they will be. layouts: its expert layers, which stay unquantized.
+    tensors: as the source holds them. outline: as the result will, on the meta device.
+    layouts: its expert layers, which stay unquantized.
     """
 
     name: str
@@ -32,10 +34,11 @@ class SideFile:
     @property
     def is_widened(self) -> bool:
         """Whether it has quantized matrices, which become BF16. If not, it is copied byte for byte."""
-        return any("" not in parts for parts in self.tensors.values())
+        return any(not is_plain(parts) for parts in self.tensors.values())
 
 
 def side_files(source: Checkpoint, inventory: Inventory, converted: Mapping[str, StoredLayer]) -> list[SideFile]:
+    """A file is left out, and its tensors go into the shards, if it holds converted experts or a part of a matrix."""
     read = {tensor.path for tensor in source.tensors.values()}
     merged = {tensor.path for layer in converted.values() for _, tensor in layer.entries}
     for parts in other_tensors(source, set(converted)).values():
@@ -47,17 +50,17 @@ def side_files(source: Checkpoint, inventory: Inventory, converted: Mapping[str,
         path = source.folder / name
         if path in merged:
             continue
-        part = copy.copy(source)
-        part.tensors = {tensor.name: tensor for tensor in read_header(path)}
-        tensors: dict[str, Parts] = dict(other_tensors(part, set()))
-        has_other_layers = path not in read and any(map(parse, part.tensors))
+        one_file = copy.copy(source)
+        one_file.tensors = {tensor.name: tensor for tensor in read_header(path)}
+        tensors: dict[str, Parts] = dict(other_tensors(one_file, set()))
+        has_other_layers = path not in read and any(map(parse, one_file.tensors))
         files.append(
             SideFile(
                 str(name),
                 is_read=path in read,
                 tensors=tensors,
                 outline={key: outline_of(key, parts) for key, parts in tensors.items()},
-                layouts=[layer.layout for layer in find_layers(part)] if has_other_layers else [],
+                layouts=[layer.layout for layer in find_layers(one_file)] if has_other_layers else [],
             )
         )
     return files

@@ -7,17 +7,16 @@ memory grows with tokens times the hidden size, and never with tokens times the 
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp4_moe_kernels.target import default_device
 from fp4_moe_patches.transformers_experts import ExpertsSlot
-from fp4_moe_plugin.checkpoint.config import declaration_of, text_config
-from fp4_moe_plugin.checkpoint.dense import DenseExperts, fp8_block
+from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of, text_config
+from fp4_moe_plugin.checkpoint.dense import DenseExperts, declared_scale_block
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
@@ -32,11 +31,16 @@ from fp4_moe_plugin.modeling.wide_products import WideProducts
 _SCORED_AT_ONCE = 64
 _LARGEST_LOSS = 700  # beyond it, the perplexity is too large for a float
 _RUN = 64  # neighbouring tokens err together, so the standard error is taken over runs of this many
+_FEWEST_RUNS = 8  # a short text gets shorter runs
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """kl: the mean KL(reference || model) in nats a token. top1: the share of tokens where both agree."""
+    """How far a model is from its reference, with one activation format.
+
+    kl: the mean KL(reference || model) in nats a token. kl_se: its standard error.
+    top1: the share of tokens where both find the same one likeliest.
+    """
 
     activations: str
     kl: float
@@ -47,87 +51,123 @@ class Divergence:
     tokens: int
 
 
-class Model:
-    """A checkpoint on the device. `use` puts in its experts, with one activation format."""
+class RunningModel:
+    """A checkpoint on the device, in Transformers. It has no experts until `use` puts them in.
+
+    whole: keep Transformers' own experts instead, which needs an unquantized checkpoint.
+    """
 
     def __init__(self, checkpoint: Checkpoint, whole: bool = False) -> None:
-        self.checkpoint, self.device = checkpoint, default_device()
+        self.checkpoint = checkpoint
+        self.device = default_device()
         self.slots: list[tuple[ExpertsSlot, StoredLayer]] = []
-        self.module: Any
-        self.module, self.slots = (load_whole(checkpoint), []) if whole else load_without_experts(checkpoint)
+        if whole:
+            self.module = load_whole(checkpoint)
+        else:
+            self.module, self.slots = load_without_experts(checkpoint)
         self.module.to(self.device)
         if whole and self.device.type == "cpu":  # its grouped product would pass `WideProducts` by
             self.module.set_experts_implementation("eager")
 
     def use(self, activations: str, quantize: bool = True) -> str:
-        """The format that `activations` came to. Unless `quantize`, an unquantized layer stays as it is."""
-        checkpoint, chosen = self.checkpoint, set()
+        """Puts in the experts with this activation format, and returns the format that runs: never "auto".
+
+        quantize: whether an unquantized checkpoint's experts become NVFP4, as they would in the server.
+        """
+        checkpoint = self.checkpoint
+        chosen = set()
         for slot, layer in self.slots:
-            slot.__dict__.pop("experts", None)
+            slot.__dict__.pop("experts", None)  # frees the last format's before the next are built
             if layer.is_packed or (quantize and checkpoint.quantization is None):
                 experts = build_experts(checkpoint, self._declaration, layer, Options(activations), self.device)
                 slot.experts = experts.forward
                 chosen.add(experts.activations)
             else:
                 activation = activation_of(layer)
-                slot.experts = functools.partial(dense_moe, DenseExperts(layer, fp8_block(checkpoint)).read, activation)
+                slot.experts = functools.partial(
+                    dense_moe, DenseExperts(layer, declared_scale_block(checkpoint)).read, activation
+                )
         return "+".join(sorted(chosen))
 
     @functools.cached_property
-    def _declaration(self) -> Any:
+    def _declaration(self) -> Declaration:
         return declaration_of(self.checkpoint.config, self.checkpoint.quantization)
 
     def logits(self, window: Tensor, hook: Callable[..., Tensor | None]) -> Tensor:
-        """`hook` is a forward hook on the output head."""
+        """[1, tokens, vocabulary] for the ids `window`, [1, tokens]. `hook` is a forward hook on the output head."""
         with self.module.get_output_embeddings().register_forward_hook(hook), WideProducts():
             return self.module(input_ids=window.to(self.device), use_cache=False).logits
 
 
-@torch.inference_mode()
-def measure(
-    checkpoint: Checkpoint,
-    reference: Checkpoint | None,
-    tokenizer: Tokenizer,
-    ids: Tensor,
-    formats: Sequence[str],
-    advance: Callable[[int], None],
-) -> Iterator[Divergence]:
-    """Every token of `ids` but the first is predicted. With no `reference`, it is the model under `bf16`."""
-    declaration_of(checkpoint.config, checkpoint.quantization)
-    _require_comparable(checkpoint, reference or checkpoint)
-    if reference is not None and has_tokenizer(reference) and not tokenizer.agrees_with(Tokenizer(reference), ids):
+class Comparison:
+    """A model beside its reference's predictions on one text."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        reference: Checkpoint | None,
+        tokenizer: Tokenizer,
+        ids: Tensor,
+        advance: Callable[[int], None],
+    ) -> None:
+        """Runs the reference, and then loads the model.
+
+        reference: if None, it is the model itself with `bf16` activations.
+        ids: int64 [tokens]. Every token but the first is predicted.
+        advance: is told how many more tokens have been predicted.
+        """
+        declaration_of(checkpoint.config, checkpoint.quantization)  # refuses a model that cannot be served
+        if reference is not None:
+            _require_comparable(checkpoint, reference)
+            _require_same_tokens(tokenizer, reference, ids)
+        self._prefix_length = len(tokenizer.prefix)
+        self._windows = [tokenizer.with_prefix(part[None]) for part in ids[:-1].split(tokenizer.window)]
+        self._targets = ids[1:].split(tokenizer.window)
+
+        model = RunningModel(reference or checkpoint, whole=reference is not None and reference.quantization is None)
+        model.use("bf16", quantize=reference is None)
+        self._reference_head = model.module.get_output_embeddings()
+        self._head_inputs: list[Tensor] = []  # the reference's, [1, tokens, hidden] for each window
+        for window, targets in zip(self._windows, self._targets, strict=True):
+            model.logits(window, lambda _head, inputs, _output: self._head_inputs.append(inputs[0].cpu()))
+            advance(len(targets))
+        if reference is not None:
+            del model
+            gc.collect()
+            model = RunningModel(checkpoint)
+        self._model = model
+
+    @torch.inference_mode()
+    def measure(self, activations: str, advance: Callable[[int], None]) -> Divergence:
+        chosen = self._model.use(activations)
+        scores: list[Tensor] = []
+        for window, head_input, targets in zip(self._windows, self._head_inputs, self._targets, strict=True):
+            logits = self._both_logits(window, head_input)[:, self._prefix_length :]
+            targets = targets.to(self._model.device)
+            scores += map(_score, logits.split(_SCORED_AT_ONCE, dim=1), targets.split(_SCORED_AT_ONCE))
+            advance(len(targets))
+        return _summarize(chosen, torch.cat(scores, dim=1))
+
+    def _both_logits(self, window: Tensor, head_input: Tensor) -> Tensor:
+        """[2, tokens, vocabulary]: the model's, and then the reference's."""
+        with WideProducts():
+            theirs = self._reference_head(head_input.to(self._model.device))
+        # The reference's logits ride along as a second sequence, to be scaled or capped as the model's are.
+        return self._model.logits(window, lambda _head, _inputs, ours: torch.cat([ours, theirs]))
+
+
+def _require_same_tokens(tokenizer: Tokenizer, reference: Checkpoint, ids: Tensor) -> None:
+    if has_tokenizer(reference) and not tokenizer.agrees_with(Tokenizer(reference), ids):
         raise InputError(
             "The model and the reference have different tokenizers, so their predictions cannot be compared. "
             "Give as --reference the model that this one was converted from."
         )
-    windows = [tokenizer.with_prefix(part[None]) for part in ids[:-1].split(tokenizer.window)]
-    model = Model(reference or checkpoint, whole=reference is not None and reference.quantization is None)
-    model.use("bf16", quantize=reference is None)
-    head, states = model.module.get_output_embeddings(), []
-    for window in windows:
-        model.logits(window, lambda _, inputs, __: states.append(inputs[0].cpu()))
-        advance(window.shape[1] - len(tokenizer.prefix))
-    if reference is not None:
-        del model
-        gc.collect()
-        model = Model(checkpoint)
-
-    for activations in formats:
-        name = model.use(activations)
-        scores: list[Tensor] = []
-        for window, state, targets in zip(windows, states, ids[1:].split(tokenizer.window), strict=True):
-            # The reference's logits ride along as a second sequence, to be scaled or capped as the model's are.
-            with WideProducts():
-                theirs = head(state.to(model.device))
-            both = model.logits(window, lambda _, __, ours, theirs=theirs: torch.cat([ours, theirs]))
-            parts = both[:, len(tokenizer.prefix) :].split(_SCORED_AT_ONCE, 1)
-            scores += map(_score, parts, targets.to(model.device).split(_SCORED_AT_ONCE))
-            advance(len(targets))
-        yield _summarize(name, torch.cat(scores, dim=1))
 
 
 def _require_comparable(model: Checkpoint, reference: Checkpoint) -> None:
-    ours, theirs = text_config(model.config), text_config(reference.config)
+    ours = text_config(model.config)
+    theirs = text_config(reference.config)
     for key in ("model_type", "vocab_size", *(key for key in ours.keys() & theirs.keys() if "logit" in key)):
         if ours.get(key) != theirs.get(key):
             raise InputError(
@@ -137,7 +177,10 @@ def _require_comparable(model: Checkpoint, reference: Checkpoint) -> None:
 
 
 def _score(logits: Tensor, targets: Tensor) -> Tensor:
-    """[4, tokens]: KL, agreement, and the log-probability of the target under the model and the reference."""
+    """logits: [2, tokens, vocabulary], the model's and the reference's. targets: int64 [tokens].
+
+    Returns FP64 [4, tokens]: KL, agreement, and the target's log-probability under the model and under the reference.
+    """
     ours, theirs = logits.float().log_softmax(-1)
     kl = (theirs.exp() * (theirs - ours)).where(theirs > -torch.inf, 0.0).sum(1)
     right = (scores.gather(1, targets[:, None])[:, 0] for scores in (ours, theirs))
@@ -148,7 +191,8 @@ def _summarize(activations: str, scores: Tensor) -> Divergence:
     if not scores.isfinite().all():
         raise InputError(f"With {activations} activations the logits are not finite. Run fp4-moe check on both models.")
     tokens = scores.shape[1]
-    runs = torch.stack([run.mean() for run in scores[0].tensor_split(max(min(tokens, 8), tokens // _RUN))])
+    num_runs = max(min(tokens, _FEWEST_RUNS), tokens // _RUN)
+    runs = torch.stack([run.mean() for run in scores[0].tensor_split(num_runs)])
     kl, top1, ours, theirs = scores.mean(1).tolist()
     for name, loss in ((f"With {activations} activations the model", -ours), ("The reference", -theirs)):
         if loss > _LARGEST_LOSS:

@@ -13,7 +13,7 @@ _NUMBER = r"(?:(?<!\w)-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\
 
 
 def question_task(path: Path) -> dict[str, Any]:
-    """A reply is right if its last number has the answer's value."""
+    """lm-eval's settings for a file of questions. A reply is right if its last number has the answer's value."""
     records = read_file(path)
     if isinstance(records, str) or not records:
         raise InputError(f'{path} holds no records. Give each a "question" and an "answer", as GSM8K has.')

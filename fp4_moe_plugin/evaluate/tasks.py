@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from fp4_moe_plugin.display import require_extra
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.evaluate.questions import question_task
@@ -27,11 +29,15 @@ class Score:
     samples: int
 
 
-def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) -> list[Score]:
-    """tasks: lm-eval's names, its YAML task files, or files of questions with numeric answers."""
+def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) -> Iterator[Score]:
+    """Yields each task's scores as soon as it is done.
+
+    tasks: lm-eval's names, its YAML task files, or files of questions with numeric answers.
+    """
     require_extra("lm_eval", "eval")
     base = server.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-    base = base if base.startswith(("http://", "https://")) else f"http://{base}"
+    if not base.startswith(("http://", "https://")):
+        base = f"http://{base}"
     specifications = {task: _task(task) for task in tasks}
     # Left to itself, lm-eval would send the user's OPENAI_API_KEY to whichever server this is.
     headers = {"Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}"}
@@ -56,8 +62,9 @@ def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) 
     for task, specification in specifications.items():
         if isinstance(specification, str) and specification not in manager.all_tasks and not Path(task).is_file():
             raise InputError(f"{task} is not one of lm-eval's tasks, nor a file. `lm-eval ls tasks` lists them.")
+    uses = Counter(_own_name(specification) for specification in specifications.values())
+    taken = {name for name, count in uses.items() if count > 1}
     # One at a time, since lm-eval keeps only one of any two tasks with the same name.
-    scores: dict[str, list[Score]] = {}
     for task, specification in specifications.items():
         try:
             report = simple_evaluate(
@@ -73,28 +80,41 @@ def run_tasks(model: str, server: str, tasks: Sequence[str], limit: int | None) 
             raise InputError(
                 f"lm-eval could not run {task} ({type(error).__name__}: {reason}). Check the task and the server's log."
             ) from None
-        scores[task] = list(_scores(report))
-    return _with_distinct_names(scores)
+        scores = list(_scores(report))
+        yield from _with_distinct_names(scores, given=task, taken=taken)
+        taken |= {score.task for score in scores}
 
 
 def _scores(report: dict[str, Any]) -> Iterator[Score]:
     for task, results in report["results"].items():
         samples = report["n-samples"].get(task, {}).get("effective", 0)
         for metric, value in results.items():
-            if "," in metric and "_stderr," not in metric:
-                yield Score(task, metric, value, _number(results.get(metric.replace(",", "_stderr,", 1))), samples)
+            if (
+                "," in metric and "_stderr," not in metric
+            ):  # lm-eval's keys are `metric,filter` and `metric_stderr,filter`
+                stderr = _number(results.get(metric.replace(",", "_stderr,", 1)))
+                yield Score(task=task, metric=metric, value=value, stderr=stderr, samples=samples)
 
 
-def _with_distinct_names(scores: dict[str, list[Score]]) -> list[Score]:
-    """Where two tasks have one name, as a/test.jsonl and b/test.jsonl do, each is named as the user gave it."""
-    uses = Counter(name for rows in scores.values() for name in {score.task for score in rows})
-    named = []
-    for given, rows in scores.items():
-        is_group = len({score.task for score in rows}) > 1
-        for score in rows:
-            distinct = f"{given}: {score.task}" if is_group else given
-            named.append(replace(score, task=distinct) if uses[score.task] > 1 else score)
-    return named
+def _own_name(specification: str | dict[str, Any]) -> str:
+    """The name that lm-eval will give a task, so far as it can be told before the task runs."""
+    if isinstance(specification, dict):
+        return specification["task"]
+    if not Path(specification).is_file():
+        return specification
+    try:
+        settings = yaml.load(Path(specification).read_bytes(), yaml.BaseLoader)  # which passes over `!function` tags
+        return str(settings.get("group") or settings.get("task") or specification)
+    except (yaml.YAMLError, AttributeError):  # lm-eval will say what is wrong with the file
+        return specification
+
+
+def _with_distinct_names(scores: list[Score], given: str, taken: set[str]) -> Iterator[Score]:
+    """A score whose task's name is `taken` by another, as with a/test.jsonl and b/test.jsonl, is named as `given`."""
+    is_group = len({score.task for score in scores}) > 1
+    for score in scores:
+        distinct = f"{given}: {score.task}" if is_group else given
+        yield replace(score, task=distinct) if score.task in taken else score
 
 
 def _number(value: object) -> float | None:
@@ -118,6 +138,7 @@ def _served_model(base: str, model: str, headers: dict[str, str]) -> dict[str, A
 
 
 def _task(task: str) -> str | dict[str, Any]:
+    """What to give lm-eval: a name, the path of a YAML file, or the settings of a file of questions."""
     path = Path(task)
     if path.suffix.lower() in (".yaml", ".yml"):
         return str(path.resolve(strict=True))

@@ -33,10 +33,12 @@ class Supervisor:
         self.stop = threading.Event()
 
     def run(self, stages: Sequence[Stage], environment: Mapping[str, str]) -> None:
-        runs = [[self.report.add(step) for step in stage.steps] for stage in stages]
-        for stage, together in zip(stages, runs, strict=True):
+        # All are added first, so that the report also lists the steps that are never reached.
+        runs_by_stage = [[self.report.add(step) for step in stage.steps] for stage in stages]
+        for stage, runs in zip(stages, runs_by_stage, strict=True):
             if not self.stop.is_set():
-                self._run_together(together, self.began + stage.ends_by * self.seconds, environment)
+                deadline = self.began + stage.ends_by * self.seconds
+                self._run_together(runs, deadline, environment)
 
     def _run_together(self, runs: Sequence[Run], deadline: float, environment: Mapping[str, str]) -> None:
         try:
@@ -45,7 +47,7 @@ class Supervisor:
                 run.start(environment)
             checks = [run for run in runs if run.step.is_check]
             next_save = 0.0
-            while any([run.poll() for run in checks]):  # noqa: C419  # each must be polled
+            while _still_running(checks):
                 if self.stop.is_set() or time.monotonic() > deadline - self.grace_seconds:
                     break
                 if time.monotonic() > next_save:
@@ -61,7 +63,7 @@ class Supervisor:
     def _end(self, runs: Sequence[Run]) -> None:
         """Interrupt what still runs, so that it can clean up, and then kill it."""
         reason = "the run was interrupted" if self.stop.is_set() else "its time ran out"
-        running = [run for run in runs if run.poll()]
+        running = _still_running(runs)
         for run in running:
             run.interrupt(reason)
         end_of_grace = time.monotonic() + self.grace_seconds
@@ -71,6 +73,11 @@ class Supervisor:
             run.kill()
 
 
+def _still_running(runs: Sequence[Run]) -> list[Run]:
+    """It polls every one, so that each that has ended is cleaned up."""
+    return [run for run in runs if run.poll()]
+
+
 def write_report(report: Report, minutes: float, scratch: Path) -> None:
     supervisor = Supervisor(report, 60 * minutes)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -78,7 +85,8 @@ def write_report(report: Report, minutes: float, scratch: Path) -> None:
     supervisor.run([plan.FIRST_STAGE], step_environment(scratch, rehearsal=False))
     probe = report.runs[0].outcome()
     if probe.status is Status.PASSED:
-        report.host = host = Host(**probe.records[0])
+        host = Host(**probe.records[0])
+        report.host = host
         if host.gpu is None:
             print("No GPU is in use, so this is a rehearsal on the CPU.", flush=True)
         stages = plan.later_stages(host, report.logs, scratch)

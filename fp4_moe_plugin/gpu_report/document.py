@@ -22,14 +22,18 @@ class Verdict:
     sentence: str
 
 
-PASSED = Verdict("passed", 0, "Every check ran on the GPU and passed.")
-FAILED = Verdict("failed", 1, "At least one check failed.")
-INCOMPLETE = Verdict("incomplete", 3, "Nothing failed, but some checks did not run to their end. That is not a pass.")
-UNFINISHED = Verdict("unfinished", 3, "The run is still going, or was killed.")
+PASSED = Verdict("passed", exit_status=0, sentence="Every check ran on the GPU and passed.")
+FAILED = Verdict("failed", exit_status=1, sentence="At least one check failed.")
+INCOMPLETE = Verdict(
+    "incomplete",
+    exit_status=3,
+    sentence="Nothing failed, but some checks did not run to their end. That is not a pass.",
+)
+UNFINISHED = Verdict("unfinished", exit_status=3, sentence="The run is still going, or was killed.")
 
 
 class Report:
-    """It is saved when it is made, so that no earlier run's verdict is left in `folder`."""
+    """A run's steps and their outcomes. It is saved when it is made, so that no older verdict is left in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -54,7 +58,7 @@ class Report:
 
     def verdict(self) -> Verdict:
         outcomes = [run.outcome() for run in self.runs]
-        if any(outcome.findings.failures for outcome in outcomes):  # also in a step that was then cut short
+        if any(outcome.result.failures for outcome in outcomes):  # also in a step that was then cut short
             return FAILED
         if not self.finished:
             return UNFINISHED
@@ -69,7 +73,7 @@ class Report:
         yield from ("| Step | Status | Seconds | Result |", "|---|---|--:|---|")
         outcomes = [run.outcome() for run in self.runs]
         for run, outcome in zip(self.runs, outcomes, strict=True):
-            yield f"| {run.step.title} | {outcome.status.value} | {run.seconds:.0f} | {outcome.findings.summary} |"
+            yield f"| {run.step.title} | {outcome.status.value} | {run.seconds:.0f} | {outcome.result.summary} |"
         if any(outcome.status is Status.CUT_SHORT for outcome in outcomes):
             yield from ("", "Compiled kernels are cached, so a second run gets further. `--minutes` allows more time.")
 
@@ -97,16 +101,16 @@ class Report:
 def _section(run: Run, outcome: Outcome, is_rehearsal: bool) -> Iterator[str]:
     if outcome.status is Status.NOT_RUN:
         return
-    findings = outcome.findings
+    result = outcome.result
     yield from ("", f"## {run.step.title}: {outcome.status.value}{' (CPU rehearsal)' if is_rehearsal else ''}", "")
     yield f"{run.step.description} Its log is `logs/{run.log.name}`.".strip()
-    items = [f"- **Failed:** {failure[:_LINE_LENGTH]}" for failure in findings.failures]
-    items += [f"- **Not checked:** {gap}" for gap in findings.gaps]
+    items = [f"- **Failed:** {failure[:_LINE_LENGTH]}" for failure in result.failures]
+    items += [f"- **Not checked:** {gap}" for gap in result.gaps]
     items += [f"- {note[:_LINE_LENGTH]}" for note in run.notes()]
     if items:
         yield from ("", *items)
-    if findings.table:
-        yield from ("", "```text", "\n".join(findings.table).rstrip(), "```")
+    if result.table:
+        yield from ("", "```text", "\n".join(result.table).rstrip(), "```")
     ending = [line[:_LINE_LENGTH] for line in run.lines_of(run.log)[-_LOG_LINES:]]
     if outcome.status is Status.FAILED and ending:
         yield from ("", "The log ends:", "", "```text", *ending, "```")
@@ -116,9 +120,9 @@ def _entry(run: Run, outcome: Outcome) -> dict[str, object]:
     return {
         "name": run.step.name,
         "status": outcome.status.value,
-        "summary": outcome.findings.summary,
-        "failures": outcome.findings.failures,
-        "gaps": outcome.findings.gaps,
+        "summary": outcome.result.summary,
+        "failures": outcome.result.failures,
+        "gaps": outcome.result.gaps,
         "notes": run.notes(),
         "seconds": round(run.seconds, 1),
         "exit_status": run.exit_status,
@@ -128,7 +132,7 @@ def _entry(run: Run, outcome: Outcome) -> dict[str, object]:
 
 
 def _replace(path: Path, text: str) -> None:
-    """At once, so that a run that is killed leaves a whole file."""
+    """Replaces the file in one step, so that a run that is killed leaves a whole one."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text + "\n", encoding="utf-8", errors="replace")
     partial.replace(path)

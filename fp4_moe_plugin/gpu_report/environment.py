@@ -28,12 +28,20 @@ def step_environment(scratch: Path, rehearsal: bool) -> dict[str, str]:
     # What a server tunes beside the report's other processes must not reach the user's own servers.
     environment["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"] = str(scratch / "autotune")
     sources = [_declare_entry_points(scratch), ROOT, ROOT / "kernels", ROOT / "model_patches"]
-    for variable, folders in (("PYTHONPATH", sources), ("PATH", [Path(sys.executable).parent])):
-        environment[variable] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+    environment["PYTHONPATH"] = _put_first(sources, "PYTHONPATH")
+    environment["PATH"] = _put_first([Path(sys.executable).parent], "PATH")
     if rehearsal:
         environment |= cpu.ENVIRONMENT
         environment["OMP_NUM_THREADS"] = "1"  # or the two servers' threads would spin against each other
     return environment
+
+
+def _put_first(folders: list[Path], variable: str) -> str:
+    """The value of a search-path variable, with these folders in front."""
+    entries = [str(folder) for folder in folders]
+    if os.environ.get(variable):
+        entries.append(os.environ[variable])
+    return os.pathsep.join(entries)
 
 
 def _declare_entry_points(scratch: Path) -> Path:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Host:
-    """gpu: its name, or None. capability: 90 for sm_90. versions: of the packages that are installed."""
+    """gpu: its name, or None. capability: 90 for sm_90. versions: by name, of each package that is installed."""
 
     gpu: str | None
     capability: int

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fp4_moe_plugin.gpu_report.environment import ROOT
-from fp4_moe_plugin.gpu_report.findings import read_host, read_servers, read_tests, read_timings
 from fp4_moe_plugin.gpu_report.host import Host
-from fp4_moe_plugin.gpu_report.steps import Findings, Stage, Step
+from fp4_moe_plugin.gpu_report.results import read_host, read_servers, read_tests, read_timings
+from fp4_moe_plugin.gpu_report.steps import Stage, Step, StepResult
 
 _PROGRAMS = "fp4_moe_plugin.gpu_report.programs"
 _SHAPES = ("qwen3-30b", "gpt-oss-120b", "deepseek-tp8", "mixtral-8x7b")
@@ -25,11 +25,11 @@ def _program(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"{_PROGRAMS}.{name}", *map(str, arguments)]
 
 
-FIRST_STAGE = Stage([Step("machine", "Machine", _program("machine"), read_host)], ends_by=0.2)
+FIRST_STAGE = Stage([Step(name="machine", title="Machine", command=_program("machine"), read=read_host)], ends_by=0.2)
 
 
 def later_stages(host: Host, logs: Path, scratch: Path) -> list[Stage]:
-    """Compiling takes most of the time, so the first of these does it on many cores. What is timed runs alone."""
+    """The stages after `FIRST_STAGE`. Compiling is slowest, so it comes first, on many cores. Timing runs alone."""
     shapes = _SHAPES if host.gpu else _REHEARSED_SHAPES
     tokens = _TOKENS if host.gpu else _REHEARSED_TOKENS
     processes = max(1, min(host.cores, int(host.free_gib // _GIB_FOR_A_PROCESS)))
@@ -37,7 +37,9 @@ def later_stages(host: Host, logs: Path, scratch: Path) -> list[Stage]:
     kernels = Step(
         name="kernel-tests",
         title="Kernel tests",
-        command=_pytest(host, scratch, "gpu and not server", "not two_billion", workers=processes - len(warm_ups)),
+        command=_pytest(
+            host, scratch, markers="gpu and not server", keywords="not two_billion", workers=processes - len(warm_ups)
+        ),
         read=read_tests,
         description="The compiled kernels against the reference: real models' shapes, wild routing and CUDA graphs.",
         prints_records=False,
@@ -55,7 +57,7 @@ def later_stages(host: Host, logs: Path, scratch: Path) -> list[Stage]:
     large = Step(
         name="large-tests",
         title="Tests of very large buffers",
-        command=_pytest(host, scratch, "gpu and not server", "two_billion"),
+        command=_pytest(host, scratch, markers="gpu and not server", keywords="two_billion"),
         read=read_tests,
         description="Offsets past 2^31. These need the GPU's memory to themselves.",
         prints_records=False,
@@ -64,7 +66,7 @@ def later_stages(host: Host, logs: Path, scratch: Path) -> list[Stage]:
     served = Step(
         name="server-tests",
         title="Server tests",
-        command=_pytest(host, scratch, "gpu and server"),
+        command=_pytest(host, scratch, markers="gpu and server"),
         read=read_tests,
         description="Tiny checkpoints through `vllm serve`, against Transformers.",
         prints_records=False,
@@ -80,12 +82,13 @@ def later_stages(host: Host, logs: Path, scratch: Path) -> list[Stage]:
 
 
 def _lacking(host: Host, *packages: str) -> str | None:
+    """Why a step that needs these packages cannot run, or None if it can."""
     absent = [package for package in dict.fromkeys(packages) if package not in host.versions]
     return f"this Python lacks {', '.join(absent)}; name another in PYTHON" if absent else None
 
 
 def _pytest(host: Host, scratch: Path, markers: str, keywords: str = "", workers: int = 1) -> list[str]:
-    """Only files with GPU tests are collected, since the others are slow to import and need more packages."""
+    """A pytest command, on only the files with GPU tests: the others are slow to import and need more packages."""
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if _has_gpu_tests(path)]
     command = [sys.executable, "-m", "pytest", *(str(path.relative_to(ROOT)) for path in files)]
     command += ["-m", markers, "-k", keywords, "--verbose", "--continue-on-collection-errors"]
@@ -107,7 +110,7 @@ def _warm_ups(host: Host, shapes: Sequence[str], tokens: Sequence[int], count: i
             name=f"warm-up-{index + 1}",
             title=f"Compiling vLLM's kernels for {', '.join(shapes[index::count])}",
             command=_program("warm_up", "--shape", *shapes[index::count], "--tokens", *tokens),
-            read=lambda records: Findings(),
+            read=lambda records: StepResult(),
             is_check=False,
             obstacle=_lacking(host, *_VLLM_PACKAGES),
         )

@@ -30,7 +30,7 @@ class Status(enum.Enum):
 
 
 @dataclass
-class Findings:
+class StepResult:
     """What a step's records say. `gaps` are what should have been checked and was not; `table` is preformatted."""
 
     summary: str = ""
@@ -41,8 +41,10 @@ class Findings:
 
 @dataclass(frozen=True)
 class Step:
-    """name: of its files, and in the JSON.
+    """One command of the report.
 
+    name: what its files are called, and what report.json calls it.
+    read: turns the records that it has written so far into a result.
     prints_records: its standard output is JSON Lines. Otherwise it writes them to the file in FP4_MOE_RECORDS.
     is_check: if not, it only saves later steps some time. It ends with the checks beside it and decides nothing.
     obstacle: why it cannot run here.
@@ -51,7 +53,7 @@ class Step:
     name: str
     title: str
     command: Sequence[str]
-    read: Callable[[list[Record]], Findings]
+    read: Callable[[list[Record]], StepResult]
     description: str = ""
     prints_records: bool = True
     is_check: bool = True
@@ -69,7 +71,7 @@ class Stage:
 @dataclass(frozen=True)
 class Outcome:
     status: Status
-    findings: Findings
+    result: StepResult
     records: list[Record]
 
 
@@ -117,7 +119,7 @@ class Run:
         return False
 
     def interrupt(self, reason: str) -> None:
-        """What it writes from now on is not read: an interrupt makes failures of its own."""
+        """Sends it SIGINT. What it writes from now on is not read, since an interrupt makes failures of its own."""
         self._cut_because = reason
         self._size_at_the_cut = {path: path.stat().st_size for path in (self.log, self.records_file)}
         self._signal(signal.SIGINT)
@@ -142,22 +144,22 @@ class Run:
 
     def outcome(self) -> Outcome:
         if self._process is None:
-            return Outcome(Status.NOT_RUN, Findings(self.step.obstacle or "the run did not get this far"), [])
+            return Outcome(Status.NOT_RUN, StepResult(self.step.obstacle or "the run did not get this far"), records=[])
         records = _parse_records(self.lines_of(self.records_file))
-        findings = self.step.read(records)
+        result = self.step.read(records)
         # The benchmark goes on after a failure, so it may be cut before its exit status can tell.
-        findings.failures += [note.removeprefix("failed: ") for note in self._messages() if note.startswith("failed: ")]
+        result.failures += [note.removeprefix("failed: ") for note in self._messages() if note.startswith("failed: ")]
         if not self._has_ended:
             status = Status.RUNNING
         elif self._cut_because is not None:
             status = Status.CUT_SHORT
-            findings.gaps.insert(0, f"It was stopped because {self._cut_because}.")
-        elif self.exit_status != 0 or findings.failures:
+            result.gaps.insert(0, f"It was stopped because {self._cut_because}.")
+        elif self.exit_status != 0 or result.failures:
             status = Status.FAILED
-            findings.failures = findings.failures or [f"It ended with status {self.exit_status}."]
+            result.failures = result.failures or [f"It ended with status {self.exit_status}."]
         else:
-            status = Status.INCOMPLETE if findings.gaps else Status.PASSED
-        return Outcome(status, findings, records)
+            status = Status.INCOMPLETE if result.gaps else Status.PASSED
+        return Outcome(status, result, records)
 
     def notes(self) -> list[str]:
         return [message for message in self._messages() if not message.startswith("failed: ")]
@@ -168,7 +170,7 @@ class Run:
 
 
 def _parse_records(lines: Sequence[str]) -> list[Record]:
-    """Passes over a line that is half written, and anything that a library printed."""
+    """The JSON objects among the lines. It passes over a half-written one, and anything that a library printed."""
     records = []
     for line in lines:
         with contextlib.suppress(json.JSONDecodeError):

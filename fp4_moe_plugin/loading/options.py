@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from fp4_moe_kernels.experts import GEMMS
-from fp4_moe_kernels.formats.spec import FORMATS, SCALE_RULES
-from fp4_moe_kernels.target import BACKENDS, Target
+from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.checkpoint.dialects.base import Scheme
+from fp4_moe_plugin.choices import AUTO, OPTIONS, SCALE_RULES
 from fp4_moe_plugin.errors import InputError
 
-_CHOICES = {"activations": ("auto", *FORMATS), "backend": BACKENDS, "gemm": GEMMS, "dispatch": ("auto", "one_sided")}
+_CHOICES = {name: (AUTO, *values) for name, values in OPTIONS.items()}
 _WITH_RULES = tuple(f"{name}:{rule}" for name, rules in SCALE_RULES.items() for rule in rules)
 
 

@@ -13,25 +13,27 @@ import torch
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint import encodings
+from fp4_moe_plugin.checkpoint.dense import PLAIN, is_plain
 from fp4_moe_plugin.checkpoint.dialects.base import layer_key
 from fp4_moe_plugin.checkpoint.findings import Findings, first_of
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
-from fp4_moe_plugin.checkpoint.structure import Others, Stack
-from fp4_moe_plugin.modeling.skeleton import Placement, Skeleton, sizes_of
+from fp4_moe_plugin.checkpoint.structure import Decoder, Others
+from fp4_moe_plugin.modeling.skeleton import Placement, Sizes, Skeleton, sizes_of
 
 _HARMLESS = re.compile(
     r"(^|[._])mtp|inv_freq$|[._]([kvq]|kv|prob|input|output)_(scale|zero_point)$|_quantizer\.|_cached$|\.weight_shape$"
 )
+_OTHER_MODALITY = re.compile("vis|audio|image|video|talker|code2wav|projector")
 _EXPERT_MATRICES = re.compile(r"(gate_up|gate|up|down)_proj(_bias)?")
 
 
 def compare(
-    skeleton: Skeleton, layers: list[StoredLayer], modules: dict[str, str], others: Others, stack: Stack
+    skeleton: Skeleton, layers: list[StoredLayer], modules: dict[str, str], others: Others, decoder: Decoder
 ) -> Findings:
-    """`modules` is what `Skeleton.experts_of` gives."""
+    """Each tensor that is missing, extra or misshapen. `modules` is what `Skeleton.experts_of` gives."""
     findings = Findings()
     shapes = {
-        name: parts[""].shape if "" in parts else encodings.matrix_shape(parts)
+        name: parts[PLAIN].shape if is_plain(parts) else encodings.matrix_shape(parts)
         for name, parts in others.items()
         if not _HARMLESS.search(name) or name in skeleton.state
     }
@@ -45,14 +47,15 @@ def compare(
         f"{first_of(names)} does not have the shape that the model needs" for names in placement.unfit
     ]
     for target, value in placement.values.items():
-        expected, sources = skeleton.state.get(target), placement.sources[target]
+        expected = skeleton.state.get(target)
+        sources = placement.sources[target]
         if expected is not None and not _same_shape(value, expected) and not unknown_shapes.intersection(sources):
             findings.problems.append(
                 f"{first_of(sources)} is {list(value.shape)}, but config.json makes it {list(expected.shape)}"
             )
 
     missing, extra = _missing_and_extra(skeleton, placement, set(modules.values()))
-    extra = {name: target for name, target in extra.items() if not stack.is_beyond(name)}
+    extra = {name: target for name, target in extra.items() if not decoder.is_beyond(name)}
     findings.extend(_judge(skeleton, placement, missing, extra))
     return findings
 
@@ -63,14 +66,14 @@ def _same_shape(value: Tensor, expected: Tensor) -> bool:
 
 def _faults_of_layer(layer: StoredLayer, module: torch.nn.Module) -> Iterator[str]:
     layout = layer.layout
-    found = (layout.num_experts, layout.hidden, layout.intermediate)
-    if found != sizes_of(module):
-        sizes = "{} experts of {} by {}"
-        yield f"{layout.name} has {sizes.format(*found)}, but config.json makes it {sizes.format(*sizes_of(module))}"
+    found = Sizes(num_experts=layout.num_experts, hidden=layout.hidden, intermediate=layout.intermediate)
+    expected = sizes_of(module)
+    if found != expected:
+        yield f"{layout.name} has {found}, but config.json makes it {expected}"
 
 
 def _missing_and_extra(skeleton: Skeleton, placement: Placement, experts: set[str]) -> tuple[list[str], dict[str, str]]:
-    """The model's names of what is missing, and of what is extra by its name in the checkpoint."""
+    """The model's names for the missing tensors, and its would-be names for the extra ones, by stored name."""
     missing = set()
     for name in skeleton.state.keys() - placement.sources.keys():
         module, _, last = name.rpartition(".")
@@ -88,6 +91,7 @@ def _missing_and_extra(skeleton: Skeleton, placement: Placement, experts: set[st
 
 
 def _kind(name: str) -> str:
+    """The name with `*` for each number, so that the same tensor has the same name in every layer."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
@@ -97,6 +101,7 @@ def _part(name: str) -> str:
 
 
 def _judge(skeleton: Skeleton, placement: Placement, missing: list[str], extra: dict[str, str]) -> Findings:
+    """Sorts the missing and extra tensors into problems, doubts and what cannot be checked."""
     findings = Findings()
     placed_kinds = {_kind(name) for name in placement.sources}
     placed_parts = {_part(name) for name in placement.sources}
@@ -110,9 +115,7 @@ def _judge(skeleton: Skeleton, placement: Placement, missing: list[str], extra: 
         )
     absent_parts: dict[str, list[str]] = {}
     for name in sorted(set(missing) - set(renamed)):
-        if _part(name) not in placed_parts and re.search(
-            "vis|audio|image|video|talker|code2wav|projector", _part(name)
-        ):
+        if _part(name) not in placed_parts and _OTHER_MODALITY.search(_part(name)):
             absent_parts.setdefault(_part(name), []).append(name)
         elif name in buffers and _kind(name) not in placed_kinds and "bias" not in name:
             findings.doubts.append(f"{skeleton.stored_name(name)} is missing, so it keeps its default")
@@ -121,9 +124,11 @@ def _judge(skeleton: Skeleton, placement: Placement, missing: list[str], extra: 
     for names in absent_parts.values():
         findings.doubts.append(f"{first_of(names)} is missing, so the model can be served for text only")
 
+    if renamed:  # then the extra tensors are reported above
+        return findings
     kinds = Counter(_kind(target) for target in extra.values())
     strangers = []
-    for name, target in extra.items() if not renamed else ():
+    for name, target in extra.items():
         # vLLM drops a bias that the config does not ask for in silence. What many layers have, it may well know.
         is_dropped_bias = target.endswith(".bias") and target.removesuffix("bias") + "weight" in skeleton.state
         is_stray = kinds[_kind(target)] == 1 and _part(target) in placed_parts

@@ -10,34 +10,38 @@ from torch import Tensor
 from fp4_moe_patches.transformers_experts import ExpertsSlot, slots_for_experts
 from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.config import dtype_of
-from fp4_moe_plugin.checkpoint.dense import decode_stored, fp8_block, other_tensors
+from fp4_moe_plugin.checkpoint.dense import PLAIN, declared_scale_block, decode_stored, is_plain, other_tensors
 from fp4_moe_plugin.checkpoint.dialects.base import layer_key
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.skeleton import Skeleton, UnknownModel, class_and_config
+from fp4_moe_plugin.modeling.skeleton import UnknownModel, class_and_config
 
 
 def load_whole(checkpoint: Checkpoint) -> Any:
     """An unquantized model, as Transformers itself runs it."""
-    Audit(checkpoint).require_sound()
+    _audited_layers(checkpoint)
     return _from_pretrained(checkpoint, checkpoint.folder, use_safetensors=True)
 
 
 def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[ExpertsSlot, StoredLayer]]]:
-    """The model, and each slot that awaits its experts. Plain tensors stay mapped from their files."""
-    layers = {layer.layout.name: layer for layer in Audit(checkpoint).require_sound()}
+    """The model with an empty slot in place of each layer's experts, and each slot with its stored layer.
+
+    Tensors that are not quantized stay mapped from their files.
+    """
+    layers = {layer.layout.name: layer for layer in _audited_layers(checkpoint)}
     mapped: dict[Path, dict[str, Tensor]] = {}
     state = {}
     for name, parts in other_tensors(checkpoint, set(layers)).items():
-        if "" not in parts:
-            state[name] = decode_stored(name, parts, fp8_block(checkpoint)).to(dtype_of(checkpoint.config))
+        if not is_plain(parts):
+            state[name] = decode_stored(name, parts, declared_scale_block(checkpoint)).to(dtype_of(checkpoint.config))
         else:
-            path = parts[""].path
-            mapped[path] = mapped.get(path) or load_file(path)
+            path = parts[PLAIN].path
+            if path not in mapped:
+                mapped[path] = load_file(path)
             state[name] = mapped[path][name]
     with slots_for_experts():
-        model = _from_pretrained(checkpoint, None, state_dict=state)
+        model = _from_pretrained(checkpoint, source=None, state_dict=state)
     by_key = {layer_key(name): layer for name, layer in layers.items()}
     slots = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsSlot)}
     if lacking := [name for name in slots if layer_key(name) not in by_key]:
@@ -45,15 +49,22 @@ def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[Expert
     return model, [(slot, by_key[layer_key(name)]) for name, slot in slots.items()]
 
 
-def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
+def _audited_layers(checkpoint: Checkpoint) -> list[StoredLayer]:
+    """The MoE layers. It refuses a faulty model, and one that Transformers cannot build."""
+    audit = Audit(checkpoint)
+    layers = audit.require_sound()
     try:
-        model_class, config = class_and_config(checkpoint.config)
-        Skeleton(checkpoint.config)  # names a setting that the model's code cannot take
+        audit.skeleton()
     except UnknownModel as error:
         raise CheckpointError(
             f"{error}, and a checkpoint's own code is never run. "
             "Convert without --calibration, and evaluate with --server."
         ) from None
+    return layers
+
+
+def _from_pretrained(checkpoint: Checkpoint, source: Path | None, **options: Any) -> Any:
+    model_class, config = class_and_config(checkpoint.config)
     transformers.logging.disable_progress_bar()
     model, report = model_class.from_pretrained(
         source, config=config, dtype=dtype_of(checkpoint.config), output_loading_info=True, **options

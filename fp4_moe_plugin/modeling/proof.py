@@ -31,7 +31,9 @@ def prove(skeleton: Skeleton, module_name: str, layer: StoredLayer) -> StoredLay
     """The layer with the stacking and the activation that the model's code gives it."""
     module = skeleton.model.get_submodule(module_name)
     activation = _activation(module, layer)
-    stacking = Stacking(_transposed(skeleton, module, layer), _interleaved(skeleton, module, layer))
+    stacking = Stacking(
+        transposed=_transposed(skeleton, module, layer), interleaved=_interleaved(skeleton, module, layer)
+    )
     return replace(layer, stacking=stacking, activation=activation)
 
 
@@ -40,16 +42,20 @@ def _refusal(layer: StoredLayer, reason: str) -> LayoutError:
 
 
 def _activation(module: Any, layer: StoredLayer) -> Activation:
+    """The activation of ours that reproduces the module's output, on one small random expert."""
     if others := [name for name, _ in module.named_parameters() if not re.fullmatch(r"\w+_proj(_bias)?", name)]:
         raise _refusal(layer, f"applies {others[0]} inside each expert")
     generator = torch.Generator().manual_seed(0)
-    _, hidden, _ = sizes_of(module)
+    hidden = sizes_of(module).hidden
     shapes = {"gate": (_WIDTH, hidden), "up": (_WIDTH, hidden), "down": (hidden, _WIDTH)}
     gated = hasattr(module, "gate_up_proj")
-    matrices = {p: torch.randn(shape, generator=generator).double() / shape[1] ** 0.5 for p, shape in shapes.items()}
+    matrices = {}
+    for projection, (outputs, inputs) in shapes.items():
+        matrices[projection] = torch.randn(outputs, inputs, generator=generator).double() / inputs**0.5
     biases = {}
     if hasattr(module, "down_proj_bias"):
-        biases = {p: torch.randn(shape[0], generator=generator).double() for p, shape in shapes.items()}
+        for projection, (outputs, _) in shapes.items():
+            biases[projection] = torch.randn(outputs, generator=generator).double()
     # Small rows tell the curves apart, and large ones reach any limit.
     x = torch.randn(12, hidden, generator=generator).double() * torch.logspace(-0.5, 3, 12)[:, None]
     weights = torch.full((len(x), 1), 0.75, dtype=torch.float64)
@@ -71,13 +77,14 @@ def _activation(module: Any, layer: StoredLayer) -> Activation:
 
 
 def _with_one_expert(module: Any, matrices: dict[str, Tensor], biases: dict[str, Tensor]) -> Any:
+    """A copy of the module whose only expert has these matrices [outputs, inputs] and biases, by projection."""
     small = copy.copy(module)
     small._parameters = {}
     small.num_experts = 1
     for suffix, tensors in (("", matrices), ("_bias", biases)):
         if not tensors:
             continue
-        fused = torch.stack([tensors["gate"], tensors["up"]], 1 if _alternates(module) else 0).flatten(0, 1)
+        fused = torch.stack([tensors["gate"], tensors["up"]], dim=1 if _alternates(module) else 0).flatten(0, 1)
         for name, value in {"gate_up_proj": fused, "up_proj": tensors["up"], "down_proj": tensors["down"]}.items():
             if hasattr(module, name + suffix):
                 value = value.T if value.ndim == 2 and is_transposed(module) else value
@@ -86,6 +93,7 @@ def _with_one_expert(module: Any, matrices: dict[str, Tensor], biases: dict[str,
 
 
 def _alternates(module: Any) -> bool:
+    """Whether the module keeps its gate and up rows alternating."""
     return not getattr(module, "is_concatenated", True)
 
 
@@ -124,7 +132,10 @@ def _loaded(skeleton: Skeleton, tensors: dict[str, Tensor], parameter: str) -> T
 
 
 def _transposed(skeleton: Skeleton, module: Any, layer: StoredLayer) -> bool:
-    """Shapes show it, unless gate, up and down are stacked apart and all are square."""
+    """Whether the stored stacks are [experts, inputs, outputs].
+
+    Their shapes show it, unless gate, up and down are stacked apart and all are square.
+    """
     stacks = {name.projection: stored for name, stored in _first_expert(layer).items() if name.expert is None}
     if layer.layout.hidden != layer.layout.intermediate or "gate_up" in stacks or "down" not in stacks:
         return layer.stacking.transposed
@@ -133,11 +144,12 @@ def _transposed(skeleton: Skeleton, module: Any, layer: StoredLayer) -> bool:
     loaded = _loaded(skeleton, {stacks["down"]: torch.zeros(1, 2, 3)}, "down_proj")
     if loaded is None:
         raise _refusal(layer, "has square matrices in a layout that the model's code does not read")
-    return (loaded.shape == (1, 3, 2)) != is_transposed(module)
+    loading_transposes = loaded.shape == (1, 3, 2)
+    return loading_transposes != is_transposed(module)
 
 
 def _interleaved(skeleton: Skeleton, module: Any, layer: StoredLayer) -> bool:
-    """It also proves that what is named the gate is the gate."""
+    """Whether the stored gate and up rows alternate. It refuses any other order, and a gate that is stored as up."""
     names = {name: stored for name, stored in _first_expert(layer).items() if name.projection != "down"}
     fused = [name for name in layer.matrices if name.projection == "gate_up"]
     if not hasattr(module, "gate_up_proj"):
@@ -147,15 +159,21 @@ def _interleaved(skeleton: Skeleton, module: Any, layer: StoredLayer) -> bool:
     tensors = {}
     for name, stored in names.items():
         matrix = stored_rows[name.projection]
-        tensors[stored] = matrix if name.expert == 0 else (matrix.T if layer.stacking.transposed else matrix)[None]
+        if name.expert is not None:
+            tensors[stored] = matrix
+        elif layer.stacking.transposed:
+            tensors[stored] = matrix.T[None]
+        else:
+            tensors[stored] = matrix[None]
     loaded = _loaded(skeleton, tensors, "gate_up_proj")
     if loaded is None or loaded.numel() != len(rows):  # a quantizer's layout, under the names of the model's own code
         if fused and fused[0].stored != "gate_up_proj":
             raise _refusal(layer, f"joins gate and up as {fused[0].stored}, in an order that cannot be told")
         return bool(fused) and _alternates(module)
-    whole = ExpertName(layer.layout.name, 0, "gate_up_proj", "weight")
+    whole = ExpertName(layer.layout.name, expert=0, stored="gate_up_proj", suffix="weight")
     theirs = dict(split_projections(whole, loaded.flatten(), Stacking(interleaved=_alternates(module))))
-    for interleaved in (False, True) if fused else (False,):
+    possible = (False, True) if fused else (False,)
+    for interleaved in possible:
         ours = dict(split_projections(whole, rows.flatten(), Stacking(interleaved=interleaved)))
         if all(torch.equal(ours[projection], theirs[projection]) for projection in ours):
             return interleaved

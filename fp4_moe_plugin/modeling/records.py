@@ -27,7 +27,7 @@ _BLANK = re.compile(r"\s*")
 
 @dataclass(frozen=True)
 class Record:
-    """`place` is where a message sends the user, such as "line 3"."""
+    """One JSON value, or one row of a table. `place` is where a message sends the user, such as "line 3"."""
 
     place: str
     value: Any
@@ -39,7 +39,7 @@ def unpacked(path: Path) -> Path:
 
 
 def field_name(key: str) -> str:
-    """Fields are known by name, in any case."""
+    """The name by which a field is known, whatever its case and the spaces around it."""
     return key.strip().lower()
 
 
@@ -58,7 +58,7 @@ def read_file(path: Path) -> str | list[Record]:
 
 
 def require_whole_characters(path: Path, record: Record, text: str) -> None:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    """Refuses half of a surrogate pair, which JSON can spell and no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -127,7 +127,10 @@ def is_chat(value: object) -> bool:
 
 def _csv_records(path: Path, text: str) -> Iterator[Record]:
     first_line = text.lstrip().partition("\n")[0]
-    delimiter = "\t" if unpacked(path).suffix.lower() == ".tsv" else max(",;\t|", key=first_line.count)
+    if unpacked(path).suffix.lower() == ".tsv":
+        delimiter = "\t"
+    else:
+        delimiter = max(",;\t|", key=first_line.count)  # whichever the first row has most of
     csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     columns: list[str] = []

@@ -48,6 +48,16 @@ class Placement:
     unfit: list[list[str]] = field(default_factory=list)  # tensors that should be joined or split, and cannot be
 
 
+@dataclass(frozen=True)
+class Sizes:
+    num_experts: int
+    hidden: int
+    intermediate: int
+
+    def __str__(self) -> str:
+        return f"{self.num_experts} experts of {self.hidden} by {self.intermediate}"
+
+
 def class_and_config(config: Json) -> tuple[Any, Any]:
     """Transformers' model class, and its config without the quantization."""
     kind = config.get("model_type")
@@ -71,7 +81,7 @@ def class_and_config(config: Json) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _building(kind: object) -> Iterator[None]:
-    """A family's code may raise anything at a config that it does not expect, and remarks on much else."""
+    """Silences a family's code, and turns whatever it raises at an unexpected config into `UnknownModel`."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -85,6 +95,8 @@ def _building(kind: object) -> Iterator[None]:
 
 
 class Skeleton:
+    """model: the Transformers model, without weights. state: its tensors on the meta device, by name."""
+
     def __init__(self, config: Json) -> None:
         if not config.get("architectures") and "hidden_size" not in text_config(config):
             raise UnknownModel("config.json names no architecture and no sizes")
@@ -100,10 +112,12 @@ class Skeleton:
         """The model's name for a tensor, and the pattern of the converter that it must pass, if any."""
         prefix = self.model.base_model_prefix
         target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self.state)
-        return (name, None) if target not in self.state and name in self.state else (target, pattern)
+        if target not in self.state and name in self.state:
+            return name, None
+        return target, pattern
 
     def place(self, tensors: Mapping[str, Tensor]) -> Placement:
-        """Renames, joins and splits them as `from_pretrained` would."""
+        """Renames, joins and splits a checkpoint's tensors as `from_pretrained` would."""
         placement = Placement()
         converters: dict[str, Any] = {}
         sources: dict[str, list[str]] = defaultdict(list)
@@ -116,9 +130,8 @@ class Skeleton:
                 placement.sources[target] = [name]
             else:
                 if target not in converters:
-                    converters[target] = copy.deepcopy(
-                        next(c for c in self._converters if pattern in c.source_patterns)
-                    )
+                    converter = next(each for each in self._converters if pattern in each.source_patterns)
+                    converters[target] = copy.deepcopy(converter)
                 converters[target].add_tensor(target, name, pattern, tensors[name])
                 sources[target].append(name)
         for first, converter in converters.items():
@@ -147,15 +160,17 @@ class Skeleton:
         for layer in layers:
             down = next((name for name in layer.matrices if name.projection == "down"), None)
             spellings = [f"{layer.layout.name}.down_proj", layer.layout.label("down", 0, "weight")]
-            spellings += [tensor.name for tensor in layer.matrices[down].values()] if down else []
+            if down:
+                spellings += [tensor.name for tensor in layer.matrices[down].values()]
             candidates = [self._rename(spelling)[0].rpartition(".")[0] for spelling in spellings]
             alike = [name for name in modules if layer_key(name) == layer_key(layer.layout.name)]
-            candidates += alike if len(alike) == 1 and not layer.is_draft else []
+            if len(alike) == 1 and not layer.is_draft:
+                candidates += alike
             if module := next((name for name in candidates if name in modules), None):
                 found[layer.layout.name] = module
-        blocks_left = {_block_of(module) for module in set(modules) - set(found.values())}
+        layers_left = {_layer_of(module) for module in set(modules) - set(found.values())}
         for name, module in found.items():
-            if _block_of(module) in blocks_left:
+            if _layer_of(module) in layers_left:
                 raise LayoutError(
                     f"{name} holds several sets of experts in one list, a layout that fp4_moe cannot read by itself. "
                     "Serve the model as it is."
@@ -163,7 +178,7 @@ class Skeleton:
         return found
 
 
-def _block_of(module: str) -> str:
+def _layer_of(module: str) -> str:
     """The numbered layer that a module lies in."""
     return re.sub(r"(\.\d+)\.\D*$", r"\1", module)
 
@@ -178,7 +193,9 @@ def is_transposed(experts: Any) -> bool:
     return bool(getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts"))
 
 
-def sizes_of(experts: Any) -> tuple[int, int, int]:
-    """The number of experts, their hidden size and their intermediate size."""
+def sizes_of(experts: Any) -> Sizes:
+    """The sizes of a Transformers module that runs a layer's experts."""
     count, rows, columns = experts.down_proj.shape
-    return (count, columns, rows) if is_transposed(experts) else (count, rows, columns)
+    if is_transposed(experts):
+        return Sizes(num_experts=count, hidden=columns, intermediate=rows)
+    return Sizes(num_experts=count, hidden=rows, intermediate=columns)

@@ -49,7 +49,7 @@ Passage = str | Chat
 
 @dataclass(frozen=True)
 class Text:
-    """`notes` tell the user which fields were used, and which were not."""
+    """A file's text, in order. `notes` tell the user which fields were used, and which were not."""
 
     path: Path
     passages: list[Passage]
@@ -57,12 +57,12 @@ class Text:
 
 
 def read_text(path: Path, fields: Sequence[str] = ()) -> Text:
-    """fields: those to use, in this order. By default it is all that hold text."""
+    """The text in a file. `fields` are the records' fields to use, in order; by default, all that hold text."""
     content = read_file(path)
     if isinstance(content, str):
         if fields:
             raise InputError(f"{path} is plain text, which has no fields. Leave out --text-field.")
-        return Text(path, [_plain_text(path, content)], [])
+        return Text(path, passages=[_plain_text(path, content)], notes=[])
     chosen = [field_name(name) for name in fields]
     present = sorted({name for record in content for name, _ in _fields_of(record)})
     choose = f"Its fields are: {', '.join(present) or 'none'}. Choose among them with --text-field NAME."
@@ -77,7 +77,7 @@ def read_text(path: Path, fields: Sequence[str] = ()) -> Text:
     note = f"Fields used: {', '.join(reader.used)}."
     if reader.left_out:
         note += f" Left out: {', '.join(sorted(reader.left_out))}. --text-field NAME chooses others."
-    return Text(path, passages, [note])
+    return Text(path, passages, notes=[note])
 
 
 def _plain_text(path: Path, text: str) -> str:
@@ -88,24 +88,25 @@ def _plain_text(path: Path, text: str) -> str:
 
 
 def _trimmed(text: str) -> str:
-    """Without the empty lines at either end."""
+    """The text without the empty lines at either end."""
     lines = text.replace("\r\n", "\n").split("\n")
     filled = [number for number, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
 def _is_absent(value: object) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Whether a field is empty. pandas writes NaN for an empty cell."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _in_order(value: dict[str, Any]) -> list[tuple[str, Any]]:
+    """A record's (name, value) pairs that are not empty: the usual fields first, and then the rest by name."""
     fields = [(field_name(key), item) for key, item in value.items() if not _is_absent(item)]
     return sorted(fields, key=lambda field: (_ORDER.get(field[0], len(_ORDER)), field[0]))
 
 
 def _fields_of(record: Record) -> list[tuple[str, Any]]:
-    """A record that is a bare string or a bare list of messages has one field."""
+    """Its (name, value) pairs. A record that is a bare string or a bare list of messages has one."""
     if isinstance(record.value, dict):
         return _in_order(record.value)
     return [("messages" if is_chat(record.value) else "text", record.value)]
@@ -145,7 +146,7 @@ class _RecordReader:
         return [(name, passage) for name, value in fields for passage in self._walk(value)]
 
     def _without_repeats(self, found: list[tuple[str, Passage]]) -> list[tuple[str, Passage]]:
-        """A data set may keep a `prompt` beside the `text` or the chat that already holds it."""
+        """Drops each field, such as a `prompt`, whose text is already in the record's `text` or chat."""
         wholes = [passage for name, passage in found if name == "text" or isinstance(passage, Chat)]
         whole = "\n".join(string for passage in wholes for string in _strings(passage))
         kept: list[tuple[str, Passage]] = []
@@ -157,6 +158,7 @@ class _RecordReader:
         return kept
 
     def _unless_label(self, name: str, value: object) -> Iterator[Passage]:
+        """The passages in a field, or none if it only says something about the text."""
         is_number = isinstance(value, int | float) or (isinstance(value, str) and _NUMBER.fullmatch(value))
         is_other_data = not isinstance(value, str | int | float | list | dict)  # Parquet's pictures and dates
         if is_other_data or (name not in _ORDER and (is_number or _LABEL.fullmatch(name))):
@@ -168,6 +170,7 @@ class _RecordReader:
             yield from self._walk(value)
 
     def _walk(self, value: Any) -> Iterator[Passage]:
+        """The passages in a value, at any depth."""
         if is_chat(value):
             chat = self._chat(value)
             if chat.texts:
@@ -185,7 +188,7 @@ class _RecordReader:
         return [string for passage in self._walk(value) for string in _strings(passage)]
 
     def _chat(self, turns: list[dict[str, Any]]) -> Chat:
-        chat = Chat([], [])
+        chat = Chat(messages=[], texts=[])
         for turn in turns:
             message = dict(_in_order(turn))
             role = field_name(str(message.pop("role", None) or message.pop("from", "user")))

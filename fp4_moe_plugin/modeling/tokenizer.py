@@ -1,5 +1,6 @@
 """Text as a model's tokens, cut into windows."""
 
+import math
 import re
 from typing import Any
 
@@ -27,7 +28,11 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 class Tokenizer:
-    """Names of special tokens in the user's text stay text. `notes` say where a chat template could not be used."""
+    """A model's tokenizer, for which the names of special tokens in the user's text stay text.
+
+    prefix: the ids that begin every window. window: how many tokens of text follow them.
+    notes: for the user, on where a chat template could not be used.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = checkpoint.folder
@@ -43,16 +48,17 @@ class Tokenizer:
                 f"The tokenizer in {self._folder} cannot be loaded ({reason}). Restore the model's tokenizer files."
             ) from None
         begin = self._tokenizer.bos_token_id
-        self.prefix = [begin] if begin is not None and self._tokenizer("a").input_ids[:1] == [begin] else []
+        adds_begin = begin is not None and self._tokenizer("a").input_ids[:1] == [begin]
+        self.prefix = [begin] if adds_begin else []
         settings = text_config(checkpoint.config)
         self.window = min(WINDOW, settings.get("max_position_embeddings") or WINDOW) - len(self.prefix)
         self._vocabulary_size = settings.get("vocab_size")
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        self._special_name = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special_name = re.compile("|".join(map(re.escape, special)) or "(?!)")  # which matches nothing
         self.notes: list[str] = []
 
     def first(self, text: Text, most: int, least: int) -> Tensor:
-        """The text's first `most` tokens, or all that it has if those are `least` or more."""
+        """int64 [tokens]: the text's first `most` ids, or all that it has. Fewer than `least` are refused."""
         joined = self._join(text, text.passages[:most])
         start = joined[: most * _CHARACTERS_PER_TOKEN]
         ids = self._encode(text, start)
@@ -61,7 +67,7 @@ class Tokenizer:
         return self._checked(text, ids[:most], least)
 
     def spread(self, text: Text, most: int) -> Tensor:
-        """[windows, tokens], drawn evenly from the whole text."""
+        """int64 [windows, tokens]: up to `most` ids in all, drawn evenly from the whole text."""
         window = min(self.window, most)
         count = most // window
         piece = window * _CHARACTERS_PER_TOKEN
@@ -71,13 +77,13 @@ class Tokenizer:
             joined = "\n".join(joined[start : start + piece] for start in range(0, len(joined), len(joined) // count))
         ids = self._checked(text, self._encode(text, joined), FEWEST_TOKENS)
         if len(ids) < count * window:  # shorter windows, so that no last part of the text is left over
-            count = len(ids.split(window))
+            count = math.ceil(len(ids) / window)
             window = len(ids) // count
         windows = ids[: len(ids) // window * window].view(-1, window)
         return windows[torch.linspace(0, len(windows) - 1, count).long()]
 
     def with_prefix(self, windows: Tensor) -> Tensor:
-        """Each window begins as the tokenizer would begin a text."""
+        """Ids [windows, tokens], with `prefix` put before each window, as the tokenizer would begin a text."""
         return torch.cat([windows.new_tensor(self.prefix).expand(len(windows), -1), windows], dim=1)
 
     def agrees_with(self, other: "Tokenizer", ids: Tensor) -> bool:
@@ -102,7 +108,7 @@ class Tokenizer:
         return torch.tensor(ids)
 
     def _encode(self, text: Text, joined: str) -> list[int]:
-        """Only a chat template may write special tokens."""
+        """The ids of `joined`, a part of `text`. Only a chat template may write special tokens."""
         as_text = not self._uses_template(text)
         return self._tokenizer(joined, add_special_tokens=False, split_special_tokens=as_text, verbose=False).input_ids
 
@@ -118,13 +124,13 @@ class Tokenizer:
         return "\n".join("\n".join(part.texts) if isinstance(part, Chat) else part for part in passages)
 
     def _render(self, chat: Chat) -> str:
-        """What the template does not show, as many do not show earlier reasoning, follows it as plain text."""
+        """The chat through the model's template. What that leaves out, such as earlier reasoning, follows as text."""
         texts = self._escaped(chat.texts)
         try:
             template = _FIXED_DATE + self._tokenizer.get_chat_template()
             messages = self._escaped(chat.messages)
             rendered = self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-            rendered.encode()
+            rendered.encode()  # raises at half of a character
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             reason = str(error).partition("\n")[0]
             self._note(f"Chats that the chat template refuses ({reason}) were read as plain text.")
@@ -135,7 +141,7 @@ class Tokenizer:
         return "\n".join([rendered, *unshown])
 
     def _escaped(self, value: Any) -> Any:
-        """With a zero-width space in each name of a special token, which the tokenizer then takes for text."""
+        """A copy with a zero-width space in each name of a special token, which the tokenizer then takes for text."""
         if isinstance(value, str):
             return self._special_name.sub(lambda name: name[0][0] + _ZERO_WIDTH_SPACE + name[0][1:], value)
         if isinstance(value, list):
@@ -150,7 +156,7 @@ class Tokenizer:
 
 
 def _config_for_tokenizer(checkpoint: Checkpoint) -> Any:
-    """What picks the tokenizer's class. Left to read config.json itself, the library refuses a byte-order mark."""
+    """A config that picks the tokenizer's class. Left to read config.json, the library refuses a byte-order mark."""
     kind = checkpoint.config.get("model_type")
     is_known = kind in transformers.CONFIG_MAPPING
     config = transformers.CONFIG_MAPPING[kind]() if is_known else transformers.PreTrainedConfig()

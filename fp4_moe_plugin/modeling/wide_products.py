@@ -27,7 +27,8 @@ class WideProducts(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         is_product = function is functional.linear or function in _PRODUCTS
-        if not (is_product and args and args[0].is_cpu) or dense.has_instructions_for(args[0].dtype) or "out" in kwargs:
+        is_slow = is_product and args and args[0].is_cpu and not dense.has_instructions_for(args[0].dtype)
+        if not is_slow or "out" in kwargs:
             return function(*args, **kwargs)
         if function is functional.linear:
             return dense.linear(*args, **kwargs)

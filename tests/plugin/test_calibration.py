@@ -13,7 +13,7 @@ from fp4_moe_plugin.checkpoint.dense import DenseExperts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
 from fp4_moe_plugin.convert.calibration import LayerInputs, round_with_gptq
-from fp4_moe_plugin.rounding.search import WEIGHT_FORMATS, round_expert
+from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_expert
 from support.checkpoints import load
 
 
@@ -48,8 +48,8 @@ def planes(count):
 
 def gptq_over_search(source, x, ids, weights, rows):
     """By projection, the ratio of their errors on `rows` for expert 1, after GPTQ has seen `x`."""
-    experts, format = DenseExperts(find_layers(Checkpoint(source))[0], None), WEIGHT_FORMATS["nvfp4"]
-    inputs = LayerInputs(experts, SWIGLU, x, weights[:, None], ids[:, None], (1, 1))
+    experts, format = DenseExperts(find_layers(Checkpoint(source))[0], None), ROUNDING_FORMATS["nvfp4"]
+    inputs = LayerInputs(experts, SWIGLU, x, weights[:, None], ids[:, None], largest_input=1, largest_down_input=1)
     matrices, converted = list(round_with_gptq(inputs, format))[1]
     searched = round_expert(matrices, format, searches=True)
     hidden = silu(rows @ matrices["gate"].float().T) * (rows @ matrices["up"].float().T)

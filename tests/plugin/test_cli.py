@@ -1,10 +1,21 @@
 """The command line's own handling of arguments and errors."""
 
+import dataclasses
+import re
 import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
+from fp4_moe_kernels.experts import GEMMS
+from fp4_moe_kernels.formats import spec
+from fp4_moe_kernels.target import BACKENDS
+from fp4_moe_plugin import choices
 from fp4_moe_plugin.cli import _spread_lists, main
+from fp4_moe_plugin.loading.options import Options
 from support.checkpoints import edited
 
 
@@ -45,6 +56,46 @@ def test_bad_arguments_get_one_line(capfd, arguments, cause):
 def test_no_arguments_show_the_help(cli):
     out, error = cli()
     assert error is None and "convert" in out
+
+
+def test_the_version_is_the_projects(cli):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == (f"fp4-moe {project['version']}\n", None)
+
+
+def test_the_list_of_options_is_what_the_server_and_the_kernels_have():
+    assert list(choices.OPTIONS) == [field.name for field in dataclasses.fields(Options)]
+    assert list(choices.OPTIONS["activations"]) == list(spec.FORMATS)
+    assert (choices.AUTO, *choices.OPTIONS["backend"]) == BACKENDS
+    assert (choices.AUTO, *choices.OPTIONS["gemm"]) == GEMMS
+    assert choices.SCALE_RULES == spec.SCALE_RULES
+
+
+@pytest.mark.parametrize("command", [[], ["serve"]])
+def test_help_lists_each_option_with_its_values(cli, command):
+    out, error = cli(*command, "--help")
+    assert error is None
+    for option, values in choices.OPTIONS.items():
+        paragraph = out.partition(f"  {option}:\n")[2].partition("\n\n")[0]
+        assert [line.split()[0] for line in paragraph.splitlines()] == list(values)
+    assert re.search(r"nvfp4 +max, 4/6, search\n", out)
+
+
+@pytest.mark.parametrize("command", ["convert", "eval"])
+def test_help_lists_the_activation_formats(cli, command):
+    assert ", ".join(spec.FORMATS) in " ".join(cli(command, "--help")[0].split())
+
+
+def test_help_and_the_version_import_no_large_library():
+    code = """
+import contextlib, sys
+from fp4_moe_plugin.cli import main
+for arguments in (["--help"], ["serve", "--help"], ["convert", "--help"], ["--version"]):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+print(sorted({"torch", "triton", "transformers", "compressed_tensors", "vllm"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "[]"
 
 
 def test_a_failed_conversion_prints_nothing_but_its_error(capfd, source, tmp_path):

@@ -53,7 +53,7 @@ def test_the_figures_are_those_of_a_direct_calculation(cli, text, tmp_path, begi
     model = edited(source, shutil.copytree(source, tmp_path / "model"), norm)
     (got,) = results(cli, model, "--reference", source, "--text", text, "--tokens", 640)
     ids = torch.tensor(tokenizer(text.read_text(), add_special_tokens=False).input_ids[:641])
-    ours = divergence.Model(Checkpoint(model))
+    ours = divergence.RunningModel(Checkpoint(model))
     ours.use("bf16")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     windows = [torch.tensor([begin + part.tolist()]) for part in ids[:-1].split(256 - len(begin))]
@@ -154,9 +154,17 @@ def test_lm_eval_on_a_real_server_that_quantized_as_it_loaded(cli, source, tmp_p
     (choices := tmp_path / "choices.jsonl").write_text(
         json.dumps({"q": "Pick", "options": ["a", "a" * 60], "label": 0})
     )
-    task = {"task": "pick", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(choices)}},
-            "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "q", "doc_to_choice": "options",
-            "doc_to_target": "label", "metric_list": [{"metric": "acc"}]}  # fmt: skip
+    task = {
+        "task": "pick",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(choices)}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "q",
+        "doc_to_choice": "options",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
     (tmp_path / "pick.yaml").write_text(json.dumps(task))
     flags = (
         "--max-model-len",

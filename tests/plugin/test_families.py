@@ -57,10 +57,10 @@ def test_converted_experts_follow_transformers_own(models, family):
 
 @EVERY_FAMILY
 def test_the_patched_model_is_transformers_own(models, family):
-    from fp4_moe_plugin.evaluate.divergence import Model
+    from fp4_moe_plugin.evaluate.divergence import RunningModel
 
     original, folder = models(family)
-    patched = Model(Checkpoint(folder))
+    patched = RunningModel(Checkpoint(folder))
     patched.use("bf16", quantize=False)
     ids = torch.randint(3, 256, (1, 24), generator=torch.Generator().manual_seed(0))
     errors = oracle.row_errors(patched.logits(ids, lambda *_: None)[0], original(ids, use_cache=False).logits[0])
@@ -90,8 +90,9 @@ def test_stock_vllm_loads_what_the_converter_writes(engine, models, family, dial
         return
     for index, (w13, w2) in zip(experts_of(models(family)[0]), engine(stock_outline, folder), strict=True):
         tensors = Checkpoint(folder).tensors
-        stored = sum(int(t.read().sum()) for name, t in tensors.items() if f".{index}." in name.partition("experts")[0]
-                     and ".experts." in name and t.dtype == torch.uint8 and "scale" not in name)  # fmt: skip
+        of_layer = [name for name in tensors if ".experts." in name and f".{index}." in name.partition("experts")[0]]
+        codes = [tensors[name] for name in of_layer if tensors[name].dtype == torch.uint8 and "scale" not in name]
+        stored = sum(int(tensor.read().sum()) for tensor in codes)
         assert w13 + w2 == stored
 
 
@@ -116,8 +117,14 @@ def test_llama_4_as_modelopt_stacks_it(engine, models, tmp_path):
 @pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
 def test_a_draft_layer_stays_unquantized_and_is_served_or_named(engine, models, tmp_path, dialect):
     original, source = models("deepseek_v3")
-    extras = {"enorm": (128,), "hnorm": (128,), "shared_head.norm": (128,), "eh_proj": (128, 256),
-              "shared_head.head": (256, 128), "embed_tokens": (256, 128)}  # fmt: skip
+    extras = {
+        "enorm": (128,),
+        "hnorm": (128,),
+        "shared_head.norm": (128,),
+        "eh_proj": (128, 256),
+        "shared_head.head": (256, 128),
+        "embed_tokens": (256, 128),
+    }
     extras = {f"model.layers.2.{name}.weight": torch.ones(shape).bfloat16() for name, shape in extras.items()}
     source = edited(source, tmp_path / "source", extras, num_hidden_layers=2, num_nextn_predict_layers=1)
     Conversion(Checkpoint(source), Settings("nvfp4", "rtn", dialect)).run(tmp_path / "fp4", lambda _: None)

@@ -15,9 +15,9 @@ from fp4_moe_plugin.gpu_report import plan
 from fp4_moe_plugin.gpu_report.command import Supervisor
 from fp4_moe_plugin.gpu_report.document import REHEARSAL, Report
 from fp4_moe_plugin.gpu_report.environment import ROOT, step_environment
-from fp4_moe_plugin.gpu_report.findings import read_tests, read_timings
 from fp4_moe_plugin.gpu_report.host import Host
-from fp4_moe_plugin.gpu_report.steps import Findings, Stage, Step
+from fp4_moe_plugin.gpu_report.results import read_tests, read_timings
+from fp4_moe_plugin.gpu_report.steps import Stage, Step, StepResult
 
 SCRIPT = ROOT / "scripts" / "gpu_report.sh"
 PACKAGES = "torch triton vllm transformers safetensors typer rich pytest pytest-xdist hypothesis"
@@ -37,7 +37,7 @@ time.sleep(900)
 
 def step(name, code, **options):
     def read(records):
-        return Findings(failures=[record["failure"] for record in records if "failure" in record])
+        return StepResult(failures=[record["failure"] for record in records if "failure" in record])
 
     return Step(name, name, [sys.executable, "-S", "-u", "-c", code], read, **options)
 

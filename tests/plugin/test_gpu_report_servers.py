@@ -11,9 +11,9 @@ import torch
 
 from fp4_moe_plugin.bench.shapes import Shape
 from fp4_moe_plugin.check import check_model
-from fp4_moe_plugin.gpu_report.findings import read_servers
-from fp4_moe_plugin.gpu_report.programs.checkpoint import Model, write_checkpoint
-from fp4_moe_plugin.gpu_report.programs.servers import Comparison, Load, gpu_model
+from fp4_moe_plugin.gpu_report.programs.checkpoint import RandomModel, write_checkpoint
+from fp4_moe_plugin.gpu_report.programs.servers import Load, ServerComparison, gpu_model
+from fp4_moe_plugin.gpu_report.results import read_servers
 
 OUR_LINE = "fp4_moe: weights nvfp4 (modelopt), activations fp8, kernel hopper."
 SCORES = [-9.0, -11.0] * 8
@@ -51,7 +51,7 @@ class StandIn:
 @pytest.fixture
 def compare(capsys):
     def compare(ours, theirs):
-        comparison = Comparison(vocabulary=100)
+        comparison = ServerComparison(vocabulary=100)
         comparison.starting += [ours, theirs]
         comparison.wait_for_answers()
         comparison.time(Load(clients=4, new_tokens=10, long_prompt=50))
@@ -62,9 +62,9 @@ def compare(capsys):
 
 def test_two_servers_that_agree(compare):
     ours = StandIn("fp4_moe", OUR_LINE, [score + 0.2 for score in SCORES], seconds=0.5)
-    findings = compare(ours, StandIn("vllm"))
-    assert not findings.failures and not findings.gaps
-    lines = [" ".join(line.split()) for line in findings.table]
+    result = compare(ours, StandIn("vllm"))
+    assert not result.failures and not findings.gaps
+    lines = [" ".join(line.split()) for line in result.table]
     assert any("differ by 0.20" in line for line in lines)
     assert lines[-3:] == [
         "decode, one client 10.0 20.0 2.00x",
@@ -88,17 +88,17 @@ def test_an_answer_is_not_enough(compare, text, scores, failure):
 
 
 def test_one_server_is_timed_although_the_other_does_not_start(compare):
-    findings = compare(StandIn("fp4_moe", OUR_LINE), StandIn("vllm", "ValueError: no backend", starts=False))
-    assert findings.failures == [
+    result = compare(StandIn("fp4_moe", OUR_LINE), StandIn("vllm", "ValueError: no backend", starts=False))
+    assert result.failures == [
         "The vllm server failed (exited with status 1). logs/server.log has ValueError: no backend"
     ]
-    assert " ".join(findings.table[-1].split()) == "one long prompt - 50.0"
-    assert len(findings.gaps) == 4
+    assert " ".join(result.table[-1].split()) == "one long prompt - 50.0"
+    assert len(result.gaps) == 4
 
 
 def test_the_model_fits_the_gpu_and_is_a_sound_checkpoint(tmp_path):
     assert [gpu_model(free_gib).layers for free_gib in (10, 23, 79)] == [2, 11, 24]
-    model = Model(Shape(64, 32, 4, 2), layers=2, heads=2, kv_heads=1, head_size=32, vocabulary=64)
+    model = RandomModel(Shape(64, 32, 4, 2), layers=2, heads=2, kv_heads=1, head_size=32, vocabulary=64)
     write_checkpoint(model, tmp_path / "model", torch.device("cpu"))
     report = check_model(str(tmp_path / "model"))
     assert not report.problems and "nvfp4" in " ".join(report.lines).lower()

@@ -141,8 +141,11 @@ LAYERS = {
     [
         ({}, {"quantization": {"quant_algo": "NVFP4"}}, ("modelopt", "nvfp4", "nvfp4")),
         ({}, {"quant_algo": "NVFP4", "config_groups": {"0": {"weights": FP4}}}, ("modelopt", "nvfp4", "bf16")),
-        ({}, {"quantized_layers": LAYERS, "config_groups": {"0": {"input_activations": FP4}}},
-         ("modelopt", "nvfp4", "bf16")),
+        (
+            {},
+            {"quantized_layers": LAYERS, "config_groups": {"0": {"input_activations": FP4}}},
+            ("modelopt", "nvfp4", "bf16"),
+        ),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, ("modelopt", "nvfp4", "nvfp4")),
         ({"model_type": "deepseek_v4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
@@ -153,14 +156,17 @@ LAYERS = {
         ({"fp4_moe": {"activations": "fp8"}}, {"quant_method": "MXFP4"}, ("gpt-oss", "mxfp4", "fp8")),
         (
             {},
-            {"quant_method": "compressed_tensors", "config_groups": {
-                "attention": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4},
-                "experts": {"targets": ["re:.*experts.*"], "weights": FP4 | {"group_size": 32}},
-            }},
+            {
+                "quant_method": "compressed_tensors",
+                "config_groups": {
+                    "attention": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4},
+                    "experts": {"targets": ["re:.*experts.*"], "weights": FP4 | {"group_size": 32}},
+                },
+            },
             ("compressed-tensors", "mxfp4", "bf16"),
         ),
     ],
-)  # fmt: skip
+)
 def test_configs_that_mislead(model, quantization, want):
     declaration = declaration_of(MOE | model, quantization)
     assert (declaration.dialect.name, *vars(declaration.scheme("language_model.layers.1.mlp.experts")).values()) == want

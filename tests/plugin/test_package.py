@@ -54,6 +54,8 @@ def test_the_wheel_serves_outside_the_checkout(wheel, tiny, tmp_path, monkeypatc
         ("kernels", None, "fp4_moe_plugin|fp4_moe_patches|vllm|transformers|safetensors"),
         ("model_patches", None, "fp4_moe_plugin|vllm"),
         ("fp4_moe_plugin", "serving", "vllm"),
+        ("fp4_moe_plugin/rounding", None, "fp4_moe_plugin.convert"),
+        ("fp4_moe_plugin/checkpoint", None, "fp4_moe_plugin.convert"),
     ],
 )
 def test_imports_run_one_way(package, allowed, forbidden):

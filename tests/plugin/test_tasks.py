@@ -9,6 +9,7 @@ import transformers
 
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.evaluate.questions import question_task
+from fp4_moe_plugin.evaluate.tasks import _own_name
 
 RIGHT = [
     ("It is 18.", 18.0),
@@ -69,6 +70,21 @@ def test_scores_go_by_value_and_each_file_has_its_row(cli, source, echo_server, 
         ("some, not all", 0.75, 4),
     ]
     assert (rows[2]["metric"], rows[2]["stderr"]) == ("exact_match,last-number", 0.25)
+
+
+def test_a_tasks_score_is_printed_before_the_next_task_runs(cli, source, echo_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    right = write_questions(tmp_path / "right.jsonl", RIGHT)
+    (tmp_path / "broken.yaml").write_text("[")
+    out, error = cli("eval", source, "--server", echo_server, "--tasks", right, tmp_path / "broken.yaml")
+    assert out.splitlines()[1].split()[:3] == ["right", "exact_match,last-number", "1.0000"]
+    assert "could not run" in error and "broken.yaml" in error
+
+
+def test_a_yaml_tasks_name_is_known_before_it_runs(tmp_path):
+    (tmp_path / "a.yaml").write_text("task: sums\nprocess_docs: !function utils.process")
+    (tmp_path / "b.yaml").write_text("group: all\ntask: [sums, more]")
+    assert [_own_name(str(tmp_path / name)) for name in ("a.yaml", "b.yaml")] == ["sums", "all"]
 
 
 @pytest.mark.parametrize(

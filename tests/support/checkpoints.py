@@ -14,10 +14,18 @@ from support.cases import make_weights
 
 HIDDEN, INTERMEDIATE, EXPERTS, LAYERS = 128, 96, 8, 2
 BASE = {
-    "vocab_size": 256, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_experts_per_tok": 2,
-    "max_position_embeddings": 256, "initializer_range": 0.08, "dtype": "bfloat16",
-}  # fmt: skip
+    "vocab_size": 256,
+    "hidden_size": HIDDEN,
+    "intermediate_size": INTERMEDIATE,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.08,
+    "dtype": "bfloat16",
+}
 MOE = {"num_experts": EXPERTS, "moe_intermediate_size": INTERMEDIATE}
 ARCHITECTURES = {
     "qwen2_moe": ("Qwen2MoeForCausalLM", MOE | {"shared_expert_intermediate_size": 64}),
@@ -73,8 +81,13 @@ def quantization_config(dialect):
     if dialect == "gpt-oss":
         return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     if dialect == "deepseek":
-        return {"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": "mxfp4",
-                "weight_block_size": [128, 128], "ignored_layers": ATTENTION}  # fmt: skip
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "store_dtype": "mxfp4",
+            "weight_block_size": [128, 128],
+            "ignored_layers": ATTENTION,
+        }
     if dialect == "auto-round":
         return {
             "quant_method": "auto-round",

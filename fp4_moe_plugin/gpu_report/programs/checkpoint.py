@@ -24,7 +24,7 @@ _ATTENTION_GAIN = 0.1
 
 
 @dataclass(frozen=True)
-class Model:
+class RandomModel:
     shape: Shape
     layers: int
     heads: int
@@ -40,8 +40,8 @@ class Model:
         )
 
 
-def write_checkpoint(model: Model, folder: Path, device: torch.device, decoded: bool = False) -> None:
-    """With `decoded`, the same experts are stored in BF16.
+def write_checkpoint(model: RandomModel, folder: Path, device: torch.device, decoded: bool = False) -> None:
+    """Writes the model in a new folder. With `decoded`, the same experts are stored in BF16.
 
     The embedding is four times the size of all the experts' outputs together. Wrong experts still change the answer
     plainly. With a smaller one, rounding flips later layers' routing until two correct servers disagree as much.
@@ -60,7 +60,7 @@ def write_checkpoint(model: Model, folder: Path, device: torch.device, decoded: 
     (folder / "config.json").write_text(json.dumps(_config(model, decoded)))
     embedding_rms = 4 * _EXPERT_OUTPUT * math.sqrt(model.layers)
     ends = {
-        "model.embed_tokens.weight": matrix(model.vocabulary, hidden, embedding_rms * math.sqrt(hidden)),
+        "model.embed_tokens.weight": matrix(model.vocabulary, hidden, gain=embedding_rms * math.sqrt(hidden)),
         "model.norm.weight": ones(hidden),
         "lm_head.weight": matrix(model.vocabulary, hidden),
     }
@@ -71,11 +71,11 @@ def write_checkpoint(model: Model, folder: Path, device: torch.device, decoded: 
             "self_attn.q_proj.weight": matrix(model.heads * model.head_size, hidden),
             "self_attn.k_proj.weight": matrix(model.kv_heads * model.head_size, hidden),
             "self_attn.v_proj.weight": matrix(model.kv_heads * model.head_size, hidden),
-            "self_attn.o_proj.weight": matrix(hidden, model.heads * model.head_size, _ATTENTION_GAIN),
+            "self_attn.o_proj.weight": matrix(hidden, model.heads * model.head_size, gain=_ATTENTION_GAIN),
             "self_attn.q_norm.weight": ones(model.head_size),
             "self_attn.k_norm.weight": ones(model.head_size),
             "post_attention_layernorm.weight": ones(hidden),
-            "mlp.gate.weight": matrix(model.shape.experts, hidden, _ROUTER_GAIN),
+            "mlp.gate.weight": matrix(model.shape.experts, hidden, gain=_ROUTER_GAIN),
         }
         weights = bench_weights(model.shape, device, seed=index)
         experts = _decoded_tensors(weights) if decoded else dict(modelopt_tensors(weights))
@@ -98,7 +98,7 @@ def _decoded_tensors(weights: ExpertWeights) -> dict[str, Tensor]:
     return tensors
 
 
-def _config(model: Model, decoded: bool) -> dict[str, object]:
+def _config(model: RandomModel, decoded: bool) -> dict[str, object]:
     config: dict[str, object] = {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",

@@ -15,7 +15,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Server:
-    """It stays in this process's group, and has no time limit of its own: the step's limit ends both."""
+    """A running server. It stays in this process's group, so the step's time limit ends it too."""
 
     def __init__(self, name: str, arguments: Sequence[str], port: int, log: Path) -> None:
         self.name = name
@@ -52,13 +52,13 @@ class Server:
             return json.load(reply)
 
     def log_probabilities(self, prompt: list[int]) -> list[float]:
-        """Of each token but the first."""
+        """The log-probability of each of the prompt's tokens but the first."""
         choice = self._complete(prompt=prompt, max_tokens=1, temperature=0, prompt_logprobs=0)["choices"][0]
         entries = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)
         return [entry[str(token)]["logprob"] for entry, token in entries]
 
     def seconds_for(self, prompts: list[list[int]], new_tokens: int) -> float:
-        """Tokens are sampled: a random model's likeliest ones soon repeat, and would keep to a few experts."""
+        """Times one request. It samples, since a random model's likeliest tokens repeat and keep to a few experts."""
         began = time.perf_counter()
         reply = self._complete(prompt=prompts, max_tokens=new_tokens, temperature=1, ignore_eos=True)
         seconds = time.perf_counter() - began

@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from fp4_moe_plugin.bench.shapes import SHAPES, Shape
-from fp4_moe_plugin.gpu_report.findings import WITH_FLAG, WITHOUT_FLAG, WORKLOADS
-from fp4_moe_plugin.gpu_report.programs.checkpoint import Model, write_checkpoint
+from fp4_moe_plugin.gpu_report.programs.checkpoint import RandomModel, write_checkpoint
 from fp4_moe_plugin.gpu_report.programs.machine import describe
 from fp4_moe_plugin.gpu_report.programs.server import Server
+from fp4_moe_plugin.gpu_report.results import WITH_FLAG, WITHOUT_FLAG, WORKLOADS
 
 _ROUNDS = 3
 _SCORED_TOKENS = 256
@@ -52,8 +52,8 @@ def disagreement(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return math.dist(ours, theirs) / math.sqrt(len(theirs)) / statistics.pstdev(theirs)
 
 
-class Comparison:
-    """A server that fails is recorded and dropped, and the other goes on."""
+class ServerComparison:
+    """Scores and times the two servers. One that fails is recorded and dropped, and the other goes on."""
 
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary
@@ -93,8 +93,10 @@ class Comparison:
         if not all(map(math.isfinite, scores)) or len(set(scores)) == 1:
             raise RuntimeError("its log-probabilities are all alike, or not finite")
         ours = server.find_in_log(r"fp4_moe: weights .*")
-        if (ours is not None) != (server.name == WITH_FLAG):
-            raise RuntimeError(f"the plugin {'took' if ours else 'did not take'} the experts")
+        if server.name == WITH_FLAG and not ours:
+            raise RuntimeError("the plugin did not take the experts")
+        if server.name != WITH_FLAG and ours:
+            raise RuntimeError("the plugin took the experts")
         kernels = ours or server.find_in_log(r"(?i)Using \S+ [\w ]*MoE backend") or ""
         emit(server=server.name, seconds=time.monotonic() - server.began, kernels=kernels)
         if fallback := server.find_in_log(r"\w+ kernels failed their self-check.*"):
@@ -121,11 +123,11 @@ class Comparison:
             emit(server=server.name, workload=workload, tokens_per_second=rate)
 
 
-def gpu_model(free_gib: float) -> Model:
+def gpu_model(free_gib: float) -> RandomModel:
     """Qwen3-30B's layers, as many as let each server keep to a third of the free memory."""
     layers = int((free_gib / 3 - _GIB_BESIDE_THE_LAYERS) / _GIB_FOR_A_LAYER)
     layers = max(2, min(_MOST_LAYERS, layers))
-    return Model(SHAPES["qwen3-30b"], layers=layers, heads=32, kv_heads=4, head_size=128, vocabulary=32768)
+    return RandomModel(SHAPES["qwen3-30b"], layers=layers, heads=32, kv_heads=4, head_size=128, vocabulary=32768)
 
 
 def shared_flags(load: Load, has_gpu: bool) -> list[str]:
@@ -151,22 +153,30 @@ def _free_ports(count: int) -> list[int]:
 
 def main(folder: Path, logs: Path) -> None:
     host = describe()
-    ours = theirs = folder / "nvfp4"
+    ours = folder / "nvfp4"
     if host.gpu:
+        theirs = ours
         model = gpu_model(host.free_gib)
         load = Load(clients=32, new_tokens=128, long_prompt=2048)
         emit(model=str(model))
         write_checkpoint(model, ours, torch.device("cuda:0"))
         torch.cuda.empty_cache()
     else:
-        model = Model(Shape(128, 64, 8, 2), layers=2, heads=4, kv_heads=2, head_size=32, vocabulary=512)
+        model = RandomModel(
+            Shape(hidden=128, intermediate=64, experts=8, top_k=2),
+            layers=2,
+            heads=4,
+            kv_heads=2,
+            head_size=32,
+            vocabulary=512,
+        )
         load = Load(clients=4, new_tokens=4, long_prompt=_SCORED_TOKENS)
         emit(model=f"{model}. vLLM has no FP4 experts on a CPU, so without the flag they are decoded to BF16")
         theirs = folder / "bf16"
         write_checkpoint(model, ours, torch.device("cpu"))
         write_checkpoint(model, theirs, torch.device("cpu"), decoded=True)
     arguments = {WITH_FLAG: [str(ours), "--quantization", "fp4_moe"], WITHOUT_FLAG: [str(theirs)]}
-    comparison = Comparison(model.vocabulary)
+    comparison = ServerComparison(model.vocabulary)
     with ExitStack() as stack:
         for (name, own), port in zip(arguments.items(), _free_ports(2), strict=True):
             server = Server(name, [*own, *shared_flags(load, bool(host.gpu))], port, logs / f"server-{name}.log")

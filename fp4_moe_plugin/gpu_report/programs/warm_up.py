@@ -19,7 +19,8 @@ def main() -> None:
     device = default_device()
     machine = Machine.measure(device)
     for name in arguments.shape:
-        list(time_layers(name, parse_shape(name, None), ["auto"], arguments.tokens, False, machine, device))
+        shape = parse_shape(name, None)
+        list(time_layers(name, shape, ["auto"], arguments.tokens, skewed=False, machine=machine, device=device))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from fp4_moe_kernels.backends.base import local_experts
+from fp4_moe_plugin.checkpoint.dense import Expert
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
-from fp4_moe_plugin.modeling.dense_moe import Expert, dense_moe
+from fp4_moe_plugin.modeling.dense_moe import dense_moe
 from fp4_moe_plugin.modeling.wide_products import WideProducts
 from fp4_moe_plugin.serving.vllm.internals import activation_of
 
@@ -26,7 +27,7 @@ def _apply(
         return dict(split_projections(first, w13[expert], Stacking(interleaved=is_interleaved)), down=w2[expert])
 
     def fetch(expert: int) -> Expert:
-        return by_projection(w1, w2, expert), by_projection(self.w1_bias, self.w2_bias, expert)
+        return Expert(by_projection(w1, w2, expert), by_projection(self.w1_bias, self.w2_bias, expert))
 
     weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
     experts = local_experts(topk_ids, len(w1), expert_map)

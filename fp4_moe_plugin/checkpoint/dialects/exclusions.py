@@ -7,29 +7,40 @@ Transformers' model, whose names may differ again (`block_sparse_moe.gate` is `m
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from fp4_moe_plugin.checkpoint.patterns import matches
-from fp4_moe_plugin.loading.collector import LayerLayout
+
+if TYPE_CHECKING:
+    from fp4_moe_plugin.loading.collector import LayerLayout
+
+_TRANSFORMERS_SPELLING = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
 class Modules:
-    """kept: those whose matrices stay unquantized. converted, skipped: the quantized expert layers, and the others."""
+    """A converted model's modules.
+
+    kept: the names of those whose matrices stay unquantized.
+    converted: the expert layers that are quantized. skipped: the expert layers that are not.
+    """
 
     kept: list[str]
-    converted: list[LayerLayout]
-    skipped: list[LayerLayout]
+    converted: list["LayerLayout"]
+    skipped: list["LayerLayout"]
 
 
 def names_to_ignore(modules: Modules, model_type: str) -> list[str]:
-    """For a dialect that says what it quantizes, so that only a skipped layer could be mistaken for quantized."""
-    skipped = modules.skipped + _in_transformers(modules, model_type).skipped if modules.skipped else []
+    """The list for a dialect that names what it quantizes. Only a skipped layer could be mistaken for quantized."""
+    skipped = list(modules.skipped)
+    if skipped:
+        skipped += _in_transformers(modules, model_type).skipped
     # vLLM asks about a layer by its first expert, even if the experts are stacked. A tied head has no tensor.
     return sorted({*modules.kept, *_first_experts(skipped), "lm_head"})
 
 
 def patterns_to_exclude(modules: Modules, model_type: str) -> list[str]:
-    """For ModelOpt, which takes every module that is not listed for quantized."""
+    """The list for ModelOpt, which takes every module that is not listed for quantized."""
     renamed = _in_transformers(modules, model_type)
     quantized = _first_experts(modules.converted + renamed.converted)
     stored = _subtrees(modules)
@@ -37,36 +48,42 @@ def patterns_to_exclude(modules: Modules, model_type: str) -> list[str]:
     return sorted(stored | {pattern for pattern in others if not any(matches(pattern, name) for name in quantized)})
 
 
-def _first_experts(layouts: list[LayerLayout]) -> list[str]:
+def _first_experts(layouts: list["LayerLayout"]) -> list[str]:
     return [layout.label(projection, 0, "").rstrip(".") for layout in layouts for projection in layout.projections]
 
 
 def _subtrees(modules: Modules) -> set[str]:
-    """The largest that hold no quantized experts. They still match when a module inside them is renamed."""
+    """Patterns for the largest modules without quantized experts. They match even if a module inside is renamed."""
     layers = [layout.name for layout in modules.converted]
-    above_experts = {layer.rsplit(".", up)[0] for layer in layers for up in range(layer.count(".") + 1)}
+    above_experts = {name for layer in layers for name in _path_to(layer)}
     patterns = {"lm_head", *(layout.name for layout in modules.skipped)}
     patterns |= {layer.removesuffix("experts") + "gate" for layer in layers}  # vLLM's name for any router
     for module in modules.kept:
-        ancestors = (module.rsplit(".", up)[0] for up in range(module.count("."), -1, -1))
-        root = next((name for name in ancestors if name not in above_experts), None)
+        root = next((name for name in _path_to(module) if name not in above_experts), None)
         if root is not None:
             patterns.add(root if root == module else f"{root}.*")
     return patterns
 
 
+def _path_to(module: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    parts = module.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def _under_any_parent(modules: Modules) -> set[str]:
-    """These still match when a module above them is renamed."""
+    """Patterns such as `*.q_proj` for the kept modules. They match even if a module above is renamed."""
     names = {module.rpartition(".")[2] for module in modules.kept if "." in module}
     return {f"*.{name}" for name in names if not name.isdigit()}
 
 
 def _in_transformers(modules: Modules, model_type: str) -> Modules:
+    """The same modules, under the names that they have in Transformers' model."""
     rename = _renaming(model_type)
 
-    def renamed(layout: LayerLayout) -> LayerLayout:
+    def renamed(layout: "LayerLayout") -> "LayerLayout":
         name = rename(f"{layout.name}.0").removesuffix(".0")
-        return layout if name == layout.name else replace(layout, name=name, spelling=LayerLayout.spelling)
+        return layout if name == layout.name else replace(layout, name=name, spelling=_TRANSFORMERS_SPELLING)
 
     return Modules(
         kept=[rename(module) for module in modules.kept],
@@ -79,7 +96,6 @@ def _renaming(model_type: str) -> Callable[[str], str]:
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    renamings = [
-        each for each in get_checkpoint_conversion_mapping(model_type) or () if isinstance(each, WeightRenaming)
-    ]
+    transforms = get_checkpoint_conversion_mapping(model_type) or ()
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     return lambda module: rename_source_key(f"{module}.weight", renamings, [])[0].removesuffix(".weight")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from fp4_moe_plugin.gpu_report.host import Host
-from fp4_moe_plugin.gpu_report.steps import Findings, Record
+from fp4_moe_plugin.gpu_report.steps import Record, StepResult
 
 WITH_FLAG = "fp4_moe"
 WITHOUT_FLAG = "vllm"
@@ -15,20 +15,22 @@ WORKLOADS = ("decode, one client", "decode, many clients", "one long prompt")
 MOST_DISAGREEMENT = 0.3
 
 
-def read_host(records: list[Record]) -> Findings:
+def read_host(records: list[Record]) -> StepResult:
     if not records:
-        return Findings(gaps=["Everything else, until PyTorch loads. If this Python lacks it, name another in PYTHON."])
+        return StepResult(
+            gaps=["Everything else, until PyTorch loads. If this Python lacks it, name another in PYTHON."]
+        )
     host = Host(**records[0])
     summary = "no GPU" if host.gpu is None else f"{host.gpu}, {host.free_gib:.0f} GiB free"
     details = {"driver": host.driver, "cores": host.cores, "commit": host.commit, "python": host.python} | host.versions
-    findings = Findings(summary, table=[f"{name:18} {value}" for name, value in details.items() if value is not None])
+    result = StepResult(summary, table=[f"{name:18} {value}" for name, value in details.items() if value is not None])
     if host.gpu is None and host.driver is not None:
-        findings.table.append("There is an NVIDIA driver, but this PyTorch does not use a GPU.")
-    return findings
+        result.table.append("There is an NVIDIA driver, but this PyTorch does not use a GPU.")
+    return result
 
 
-def read_tests(records: list[Record]) -> Findings:
-    """A test has passed only if its body did, and nothing before or after it failed."""
+def read_tests(records: list[Record]) -> StepResult:
+    """Reads what `pytest_records` wrote. A test has passed only if its setup, body and teardown all did."""
     outcomes: dict[str, str] = {}
     failures = []
     skips: Counter[str] = Counter()
@@ -51,53 +53,56 @@ def read_tests(records: list[Record]) -> Findings:
         gaps.append("No test was collected.")
     parts = [f"{counts['passed']} of {len(outcomes)} passed"]
     parts += [f"{counts[outcome]} {outcome}" for outcome in ("failed", "skipped", "unfinished") if counts[outcome]]
-    return Findings(", ".join(parts), failures, gaps)
+    return StepResult(", ".join(parts), failures=failures, gaps=gaps)
 
 
 def read_timings(
     records: list[Record], *, shapes: Sequence[str], backends: Sequence[str], tokens: Sequence[int]
-) -> Findings:
+) -> StepResult:
     timed = {(record["shape"], record["backend"], record["tokens"]) for record in records}
-    findings = Findings(f"{len(timed)} of {len(shapes) * len(backends) * len(tokens)} timings")
+    result = StepResult(f"{len(timed)} of {len(shapes) * len(backends) * len(tokens)} timings")
     for shape in shapes:
         absent = [backend for backend in backends if any((shape, backend, count) not in timed for count in tokens)]
         if absent:
-            findings.gaps.append(f"{shape} lacks timings of {', '.join(absent)}.")
+            result.gaps.append(f"{shape} lacks timings of {', '.join(absent)}.")
     if records:  # then the benchmark's imports are installed
         from fp4_moe_plugin.bench.report import Timing, timing_lines
 
-        findings.table = list(timing_lines([Timing(**record) for record in records]))
-        findings.summary = "; ".join([findings.summary, *(line for line in findings.table if "geometric mean" in line)])
-    return findings
+        result.table = list(timing_lines([Timing(**record) for record in records]))
+        result.summary = "; ".join([result.summary, *(line for line in result.table if "geometric mean" in line)])
+    return result
 
 
-def read_servers(records: list[Record]) -> Findings:
-    findings = Findings()
+def read_servers(records: list[Record]) -> StepResult:
+    result = StepResult()
     answered = []
     rates: dict[str, dict[str, float]] = defaultdict(dict)
     disagreement = None
     for record in records:
         if "failure" in record:
-            findings.failures.append(f"The {record['server']} server {record['failure']}")
+            result.failures.append(f"The {record['server']} server {record['failure']}")
         elif "model" in record:
-            findings.table.append(f"Model: {record['model']}")
+            result.table.append(f"Model: {record['model']}")
         elif "kernels" in record:
             answered.append(record["server"])
-            findings.table.append(f"{record['server']}: answered after {record['seconds']:.0f} s. {record['kernels']}")
+            result.table.append(f"{record['server']}: answered after {record['seconds']:.0f} s. {record['kernels']}")
         elif "workload" in record:
             rates[record["workload"]][record["server"]] = record["tokens_per_second"]
         elif "disagreement" in record:
             disagreement = record["disagreement"]
     summary = [f"{len(answered)} of 2 answered"]
     if disagreement is None:
-        findings.gaps.append("The two servers' answers were not compared.")
+        result.gaps.append("The two servers' answers were not compared.")
     else:
         line = (
             f"Their log-probabilities differ by {disagreement:.2f} of their spread; the limit is {MOST_DISAGREEMENT}."
         )
-        (findings.table if disagreement < MOST_DISAGREEMENT else findings.failures).append(line)
+        if disagreement < MOST_DISAGREEMENT:
+            result.table.append(line)
+        else:
+            result.failures.append(line)
     if rates:
-        findings.table += ["", f"{'tokens a second':22}{WITHOUT_FLAG:>10}{WITH_FLAG:>10}{'ratio':>8}"]
+        result.table += ["", f"{'tokens a second':22}{WITHOUT_FLAG:>10}{WITH_FLAG:>10}{'ratio':>8}"]
     for workload in WORKLOADS:
         rate = rates[workload]
         cells = [f"{rate[server]:10.1f}" if server in rate else f"{'-':>10}" for server in (WITHOUT_FLAG, WITH_FLAG)]
@@ -106,8 +111,8 @@ def read_servers(records: list[Record]) -> Findings:
             cells.append(f"{ratio:>8}")
             summary.append(f"{workload} {ratio}")
         else:
-            findings.gaps.append(f"Not timed on both servers: {workload}.")
+            result.gaps.append(f"Not timed on both servers: {workload}.")
         if rate:
-            findings.table.append(f"{workload:22}{''.join(cells)}")
-    findings.summary = "; ".join(summary)
-    return findings
+            result.table.append(f"{workload:22}{''.join(cells)}")
+    result.summary = "; ".join(summary)
+    return result

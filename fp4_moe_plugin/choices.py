@@ -1,0 +1,33 @@
+"""The plugin's options and the values that each takes: the one list that both the server and `--help` read.
+
+It imports nothing, since PyTorch would make `--help` take seconds. A test holds it against what the kernels have.
+"""
+
+AUTO = "auto"  # every option's default
+
+# By option, its other values and what each means.
+OPTIONS = {
+    "activations": {
+        "nvfp4": "FP4 with a global scale for each token; needs no calibration",
+        "nvfp4_static": "FP4 with the checkpoint's input scales",
+        "mxfp4": "FP4 with a power-of-two scale for each 32 values",
+        "mxfp8": "FP8 with a power-of-two scale for each 32 values",
+        "fp8": "FP8 with one scale for each token",
+        "bf16": "unquantized, in the model's 16-bit type",
+    },
+    "backend": {
+        "triton": "the GPU kernels",
+        "cpu": "the CPU kernels",
+        "torch": "the slow reference",
+    },
+    "gemm": {"portable": "pass over the GEMM that is written for this GPU"},
+    "dispatch": {"one_sided": "write tokens straight into the other ranks' memory"},
+}
+
+# The rules that may follow an activation format after a colon, with the default first.
+SCALE_RULES = {
+    "nvfp4": ("max", "4/6", "search"),
+    "nvfp4_static": ("max", "4/6", "search"),
+    "mxfp4": ("rceil", "floor", "even"),
+    "mxfp8": ("rceil", "floor"),
+}
