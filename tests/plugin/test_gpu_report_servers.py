@@ -63,7 +63,7 @@ def compare(capsys):
 def test_two_servers_that_agree(compare):
     ours = StandIn("fp4_moe", OUR_LINE, [score + 0.2 for score in SCORES], seconds=0.5)
     result = compare(ours, StandIn("vllm"))
-    assert not result.failures and not findings.gaps
+    assert not result.failures and not result.gaps
     lines = [" ".join(line.split()) for line in result.table]
     assert any("differ by 0.20" in line for line in lines)
     assert lines[-3:] == [
