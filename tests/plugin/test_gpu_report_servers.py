@@ -101,4 +101,4 @@ def test_the_model_fits_the_gpu_and_is_a_sound_checkpoint(tmp_path):
     model = RandomModel(Shape(64, 32, 4, 2), layers=2, heads=2, kv_heads=1, head_size=32, vocabulary=64)
     write_checkpoint(model, tmp_path / "model", torch.device("cpu"))
     report = check_model(str(tmp_path / "model"))
-    assert not report.problems and "nvfp4" in " ".join(report.lines).lower()
+    assert not report.problems and [group.weights for group in report.groups] == ["nvfp4"]

@@ -42,10 +42,13 @@ def describe() -> Host:
         with contextlib.suppress(PackageNotFoundError):
             versions[package] = version(package)
     has_gpu = cpu.has_gpu()
-    major, minor = torch.cuda.get_device_capability() if has_gpu else (0, 0)
+    capability = 0
+    if has_gpu:
+        major, minor = torch.cuda.get_device_capability()
+        capability = 10 * major + minor
     return Host(
         gpu=torch.cuda.get_device_name() if has_gpu else None,
-        capability=10 * major + minor,
+        capability=capability,
         free_gib=round(torch.cuda.mem_get_info()[0] / 2**30, 1) if has_gpu else 0.0,
         driver=_first_line_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
         cores=len(os.sched_getaffinity(0)),
