@@ -12,6 +12,7 @@ from support import oracle, vllm_paths
 from support.cases import make_batch
 from support.checkpoints import edited
 from support.engine import load_error
+from support.families import experts_of, make_family
 
 pytestmark = pytest.mark.xdist_group("cuda_platform")
 ON_CPU = {"options": {"activations": "bf16"}}
@@ -116,3 +117,34 @@ def test_static_scales_need_not_reach_a_load_balancers_spare_copies(tiny):
         place = name.expert + 8 if name.expert < 2 else name.expert
         collector.add(name.projection.removesuffix("_proj"), place, name.suffix, stored.read())
     torch.testing.assert_close(collector.finish(static=True).input_scales, model.weights[0].input_scales)
+
+
+def test_on_one_rank_vllm_adds_no_operation_to_the_experts_own(cuda_engine, tiny):
+    model = tiny("modelopt")
+    batch = make_batch(model.weights[0], 3)
+    through_vllm, direct = cuda_engine(vllm_paths.operations_of_a_forward_pass, model.folder, batch)
+    assert direct
+    assert through_vllm == direct
+
+
+@pytest.mark.parametrize(("family", "top_k"), [("qwen3_moe", 2), ("llama4_text", 1)])
+def test_vllms_modular_kernel_gives_the_same_bytes(cuda_engine, tmp_path, family, top_k):
+    """Llama 4's router weights scale the input, which must happen once."""
+    layers = [load_experts(tmp_path, index, "bf16") for index in experts_of(make_family(tmp_path, family))]
+    batch = make_batch(layers[0], 5, top_k)
+    outputs = cuda_engine(vllm_paths.outputs_through_the_modular_kernel, tmp_path, batch, ON_CPU)
+    for got, experts in zip(outputs, layers, strict=True):
+        assert torch.equal(got, experts(*batch))
+
+
+def test_tokens_are_gathered_wherever_vllms_own_kernels_gather_them(cuda_engine):
+    settings = [
+        {"dp_size": dp_size, "pcp_size": pcp_size, "use_ep": use_ep}
+        for dp_size in (1, 2)
+        for pcp_size in (1, 2)
+        for use_ep in (False, True)
+    ]
+    settings.append({"sp_size": 2, "use_ep": True})
+    ours, theirs = zip(*cuda_engine(vllm_paths.ours_and_vllms_gathering, settings), strict=True)
+    assert ours == theirs
+    assert set(ours) == {False, True}

@@ -1,12 +1,14 @@
 """vLLM's less travelled paths, for the `engine` and `cuda_engine` fixtures to call."""
 
 import copy
+import dataclasses
 import os
 import pickle
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.engine import configure, expert_layers, load_error, loaded, start
 
@@ -163,3 +165,60 @@ def error_of_a_model_with_its_own_kernels(folder, arguments):
 
     with mock.patch.object(RoutedExperts, "_get_quant_method", own_choice):
         return load_error(folder, arguments)
+
+
+class _Operations(TorchDispatchMode):
+    """Records the name of each PyTorch operation, allocations included."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.names.append(str(operation))
+        return operation(*arguments, **options or {})
+
+
+def operations_of_a_forward_pass(folder, batch):
+    """PyTorch's operations when vLLM calls a layer, and when its experts are called directly."""
+    with loaded(folder) as (_, model):
+        layer = expert_layers(model)[0]
+        layer.forward_modular(*batch)  # the first call sets up scratch memory
+        with _Operations() as through_vllm:
+            layer.forward_modular(*batch)
+        with _Operations() as direct:
+            layer.fp4_experts(*batch)
+        return through_vllm.names, direct.names
+
+
+def outputs_through_the_modular_kernel(folder, batch, arguments):
+    """Each layer's output under the method that vLLM wraps around a modular kernel, as it does for LoRA."""
+    with loaded(folder, **arguments) as (_, model):
+        from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
+
+        outputs = []
+        for layer in expert_layers(model):
+            wrapper = FusedMoEModularMethod(layer.quant_method, layer.quant_method.moe_kernel)
+            outputs.append(wrapper.apply(layer, *batch, shared_experts=None, shared_experts_input=None))
+        return outputs
+
+
+def ours_and_vllms_gathering(parallel_settings):
+    """For each setting of `FusedMoEParallelConfig`, whether we gather tokens, and whether vLLM's own kernels do."""
+    start()
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEParallelConfig
+
+    from fp4_moe_plugin.serving.vllm.modular import gathers_tokens
+
+    results = []
+    for settings in parallel_settings:
+        moe_config = object.__new__(FusedMoEConfig)
+        moe_config.moe_parallel_config = dataclasses.replace(
+            FusedMoEParallelConfig.make_no_parallel(), all2all_backend="allgather_reducescatter", **settings
+        )
+        theirs = all2all_utils.maybe_make_prepare_finalize(
+            moe_config, None, allow_new_interface=True, all2all_manager=SimpleNamespace(world_size=2)
+        )
+        results.append((gathers_tokens(moe_config), "NaiveDPEP" in type(theirs).__name__))
+    return results

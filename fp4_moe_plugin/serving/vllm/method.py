@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_ep_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
@@ -24,7 +23,7 @@ from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.collector import Collector, Share
 from fp4_moe_plugin.loading.options import Options, choose_activations
 from fp4_moe_plugin.rounding.search import loading_quantizer
-from fp4_moe_plugin.serving.vllm import expert_parallel, internals
+from fp4_moe_plugin.serving.vllm import expert_parallel, internals, modular
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -60,11 +59,6 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             self.max_tokens = self.capacity * internals.exchange_group(moe).world_size
         else:  # data- and context-parallel ranks gather each other's tokens
             self.max_tokens = batch_limit * moe.dp_size * moe.pcp_size
-
-    @property
-    def supports_internal_mk(self) -> bool:
-        """If so, vLLM does not gather and scatter the tokens itself."""
-        return self.moe.dp_size > 1 or self.moe.is_sequence_parallel
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
@@ -152,8 +146,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         per_expert = sum(per_projection + (part.bias is not None) for part in weights.projections.values())
         self.tensors_of_an_update = weights.num_experts * per_expert
         if self.uses_exchange:
-            format = self.experts.token_format(layer.top_k)
-            self.exchange = expert_parallel.exchange_for(layer, format, self.capacity, self.device, self.options)
+            self.exchange = expert_parallel.exchange_for(layer, self.experts, self.capacity, self.options)
+        self.moe_kernel = modular.modular_kernel(self.moe, self.experts, self.exchange)
         self._announce(self.experts, reason)
         internals.exempt_from_layerwise_reload(layer)
 
@@ -212,14 +206,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         assert self.experts is not None
         if self.failed_update is not None:
             raise RuntimeError(f"A weight update failed halfway, so answers would be wrong: {self.failed_update}")
-        if self.exchange is not None:
-            return self.exchange(self.experts, x, topk_weights, topk_ids, internals.largest_batch(self.moe))
-        if self.supports_internal_mk:
-            group, is_split = get_ep_group(), self.moe.is_sequence_parallel
-            x, topk_weights, topk_ids = group.dispatch(x, topk_weights, topk_ids, is_sequence_parallel=is_split)
-            share = self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
-            return group.combine(share, is_sequence_parallel=is_split)
-        return self.experts.forward(x, topk_weights, topk_ids, layer.expert_map)
+        return modular.run_kernel(self.moe_kernel, layer, x, topk_weights, topk_ids)
 
 
 def _is_static(activations: str) -> bool:
