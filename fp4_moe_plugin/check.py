@@ -25,7 +25,7 @@ from fp4_moe_plugin.display import table_lines
 from fp4_moe_plugin.errors import printable
 from fp4_moe_plugin.loading.collector import Collector, LayerLayout
 from fp4_moe_plugin.loading.load import check_experts
-from fp4_moe_plugin.loading.options import choose_activations
+from fp4_moe_plugin.loading.options import choose_activations, needs_input_scales
 
 _TARGETS = {
     "Blackwell": Target(True, 100),
@@ -64,7 +64,7 @@ def check_model(model: str) -> Report:
             continue
         collector = check_experts(checkpoint, declaration, layer)
         scheme = declaration.scheme(name)
-        problems = collector.problems(static=scheme.activations.startswith("nvfp4_static"))
+        problems = collector.problems(static=needs_input_scales(scheme.activations))
         try:
             check_sizes(1, layer.layout.hidden, layer.layout.intermediate, top_k_of(checkpoint.config) or 1)
         except ValueError as error:
@@ -72,9 +72,7 @@ def check_model(model: str) -> Report:
         report.problems += problems
         report.doubts += _doubts(collector, scheme, problems)
         biased = any(each.suffix == "bias" for each, _ in layer.entries)
-        kinds[
-            replace(scheme, weights=collector.format or scheme.weights), replace(layer.layout, name=""), biased
-        ].append(layer)
+        kinds[collector.scheme, replace(layer.layout, name=""), biased].append(layer)
 
     dialect = declaration.dialect.name if declaration.dialect else "unquantized; the experts become NVFP4 as they load"
     family = printable(str(checkpoint.config.get("model_type")))

@@ -17,10 +17,10 @@ from fp4_moe_plugin.bench.llama_cpp import LlamaCppLayers
 from fp4_moe_plugin.bench.memory import cold_copies
 from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, is_ours, note
 from fp4_moe_plugin.bench.shapes import Routing, Shape, routings
+from fp4_moe_plugin.bench.standalone import StandaloneLayer, moe_layer, warm_up
 from fp4_moe_plugin.bench.timing import Machine
 from fp4_moe_plugin.bench.turns import Step, microseconds_in_turns
 from fp4_moe_plugin.bench.weights import bench_weights
-from fp4_moe_plugin.serving.vllm.standalone import StandaloneLayer, moe_layer, warm_up
 
 
 class Contender(Protocol):

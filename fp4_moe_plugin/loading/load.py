@@ -1,4 +1,4 @@
-"""`load_experts`: one layer of a checkpoint as an `Fp4Experts`, without vLLM."""
+"""Reading a layer straight from a checkpoint's files, with no engine: to run it, or only to check it."""
 
 import os
 from dataclasses import replace
@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from fp4_moe_kernels import Activation, Fp4Experts, Usage
-from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.checkpoint.config import (
     Declaration,
     declaration_of,
@@ -21,9 +20,9 @@ from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
 from fp4_moe_plugin.conventions import activation_of, settle_one
 from fp4_moe_plugin.errors import CheckpointError
+from fp4_moe_plugin.loading.builder import LayerSettings, build_layer
 from fp4_moe_plugin.loading.collector import Collector
-from fp4_moe_plugin.loading.options import Options, choose_activations
-from fp4_moe_plugin.rounding.search import loading_quantizer
+from fp4_moe_plugin.loading.options import Options
 
 
 def load_experts(
@@ -41,33 +40,25 @@ def load_experts(
     activations, backend: as the options of the same names in vLLM.
     activation: the function between the GEMMs, for a family that neither fp4_moe nor Transformers has code for.
     """
-    options = Options(activations, backend)
+    options = Options(activations=activations, backend=backend)
     checkpoint = Checkpoint(model)
     declaration = declaration_of(checkpoint.config, checkpoint.quantization)
-    layers = {key[1]: each for each in find_layers(checkpoint) if (key := layer_key(each.layout.name)) and not key[0]}
+    layers = _layers_by_number(checkpoint)
     if layer not in layers:
         raise CheckpointError(f"Layer {layer} has no routed experts. These have: {', '.join(map(str, layers))}.")
     stored = settle_one(checkpoint.config, layers[layer])
     return build_experts(checkpoint, declaration, stored, options, torch.device(device), activation)
 
 
-def _collector_for(
-    checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer, device: torch.device
-) -> Collector:
-    layout = replace(layer.layout, biased=is_gpt_oss(checkpoint.config))
-    quantizer = None if declaration.dialect else loading_quantizer(device)
-    return Collector(layout, declaration, device, quantizer=quantizer)
-
-
-def check_experts(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:
-    """A collector that has checked the layer and kept none of it. Packed codes are not read: any byte is valid."""
-    collector = _collector_for(checkpoint, declaration, layer, torch.device("meta"))
-    for name, tensor in layer.entries:
-        if layer.is_packed and name.suffix in CODES:
-            collector.add_stored(tensor.name, name, tensor.outline(), layer.stacking)
-        else:
-            collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
-    return collector
+def _layers_by_number(checkpoint: Checkpoint) -> dict[int, StoredLayer]:
+    """Those of the main model. A draft model numbers its own from zero again."""
+    layers = {}
+    for layer in find_layers(checkpoint):
+        if key := layer_key(layer.layout.name):
+            is_draft, number = key
+            if not is_draft:
+                layers[number] = layer
+    return layers
 
 
 def build_experts(
@@ -78,22 +69,27 @@ def build_experts(
     device: torch.device,
     activation: Activation | None = None,
 ) -> Fp4Experts:
-    """`layer` has had its conventions settled."""
+    """`layer` must have been through `conventions.settle`, which gives its row order and its activation."""
     config = checkpoint.config
-    activation = activation or activation_of(layer)
-    collector = _collector_for(checkpoint, declaration, layer, device)
-    for name, tensor in layer.entries:
-        collector.add_stored(tensor.name, name, tensor.read(), layer.stacking)
-    scheme = declaration.scheme(layer.layout.name)
-    scheme = replace(scheme, weights=collector.format or scheme.weights)
-    activations, _ = choose_activations(options.activations, scheme, target_of(device, options.backend))
-    return Fp4Experts(
-        collector.finish(static=activations.startswith("nvfp4_static")),
-        activations,
-        activation=activation,
-        backend=options.backend,
-        gemm=options.gemm,
-        usage=Usage(top_k_of(config) or 1, dtype_of(config)),
-        batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+    settings = LayerSettings(
+        activation=activation or activation_of(layer),
+        usage=Usage(top_k=top_k_of(config) or 1, dtype=dtype_of(config)),
         weights_inputs=weights_inputs(config),
+        batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
     )
+    return build_layer(_collect(checkpoint, declaration, layer, device), options, settings).experts
+
+
+def check_experts(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:
+    """A collector that has checked the layer and kept none of it."""
+    return _collect(checkpoint, declaration, layer, torch.device("meta"))
+
+
+def _collect(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer, device: torch.device) -> Collector:
+    layout = replace(layer.layout, biased=is_gpt_oss(checkpoint.config))
+    collector = Collector(layout, declaration, device)
+    skips_codes = device.type == "meta" and layer.is_packed  # any byte is a valid pair of codes
+    for name, stored in layer.entries:
+        tensor = stored.outline() if skips_codes and name.suffix in CODES else stored.read()
+        collector.add_stored(stored.name, name, tensor, layer.stacking)
+    return collector

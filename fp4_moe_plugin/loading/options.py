@@ -3,19 +3,23 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from fp4_moe_kernels.experts import GEMMS
-from fp4_moe_kernels.formats.spec import FORMATS, SCALE_RULES
+from fp4_moe_kernels.formats.spec import FORMATS, SCALE_RULES, get_format
 from fp4_moe_kernels.target import BACKENDS, Target
 from fp4_moe_plugin.checkpoint.dialects.base import Scheme
 from fp4_moe_plugin.errors import InputError
 
 _CHOICES = {"activations": ("auto", *FORMATS), "backend": BACKENDS, "gemm": GEMMS, "dispatch": ("auto", "one_sided")}
-_WITH_RULES = tuple(f"{name}:{rule}" for name, rules in SCALE_RULES.items() for rule in rules)
+_FORMATS_WITH_RULES = tuple(f"{name}:{rule}" for name, rules in SCALE_RULES.items() for rule in rules)
+_MISPLACED_KEY = re.compile(r"fp4.?moe|activations", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Options:
+    """What a user may choose, in any engine. docs/serving.md describes each."""
+
     activations: str = "auto"
     backend: str = "auto"
     gemm: str = "auto"
@@ -23,34 +27,52 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value not in _CHOICES[name] and not (name == "activations" and value in _WITH_RULES):
+            if name == "activations" and value in _FORMATS_WITH_RULES:
+                continue
+            if value not in _CHOICES[name]:
                 raise InputError(f"fp4_moe has no {name} {value!r}. Use one of: {', '.join(_CHOICES[name])}.")
 
     @classmethod
     def from_additional_config(cls, config: object) -> "Options":
-        """From the value of vLLM's `--additional-config`."""
-        config = config if isinstance(config, Mapping) else {}
-        names, given = [field.name for field in fields(cls)], config.get("fp4_moe", {})
-        misplaced = [key for key in config if key != "fp4_moe" and re.fullmatch(r"(?i)fp4.?moe|activations", key)]
-        if misplaced or not isinstance(given, Mapping):
+        """From the value of `--additional-config`, as in `{"fp4_moe": {"activations": "fp8"}}`."""
+        if not isinstance(config, Mapping):
+            return cls()
+        names = [field.name for field in fields(cls)]
+        given = config.get("fp4_moe", {})
+        has_misplaced_key = any(key != "fp4_moe" and _MISPLACED_KEY.fullmatch(key) for key in config)
+        if has_misplaced_key or not isinstance(given, Mapping):
             raise InputError(
                 """Options go under "fp4_moe", as in --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'. """
                 f"They are: {', '.join(names)}."
             )
-        if unknown := [name for name in given if name not in names]:
-            raise InputError(f"fp4_moe has no option {unknown[0]!r}. Its options are: {', '.join(names)}.")
+        for name in given:
+            if name not in names:
+                raise InputError(f"fp4_moe has no option {name!r}. Its options are: {', '.join(names)}.")
         return cls(**given)
 
 
-def choose_activations(asked: str, scheme: Scheme, target: Target) -> tuple[str, str]:
-    """The format and the reason for it. `auto` never adds more error than the checkpoint declares."""
+class Choice(NamedTuple):
+    """A format for the activations, and why it was chosen, in words for the log."""
+
+    activations: str
+    reason: str
+
+
+def choose_activations(asked: str, scheme: Scheme, target: Target) -> Choice:
+    """`asked` is the option `activations`. `auto` never adds more error than the checkpoint declares."""
     declared = scheme.activations
     if asked != "auto":
-        return asked, "as asked"
+        return Choice(asked, "as asked")
     if declared == "bf16":
-        return declared, "the checkpoint is weight-only"
+        return Choice(declared, "the checkpoint is weight-only")
     if "fp4" in declared and target.is_gpu and not target.has_fp4_cores:
-        return "fp8" if target.is_hopper else "bf16", f"{declared} gains nothing without FP4 tensor cores"
+        wider = "fp8" if target.is_hopper else "bf16"
+        return Choice(wider, f"{declared} gains nothing without FP4 tensor cores")
     if declared == "fp8" and scheme.weights == "mxfp4" and target.has_fp4_cores:
-        return "mxfp8", "the form of fp8 that FP4 tensor cores take"
-    return declared, "as the checkpoint declares"
+        return Choice("mxfp8", "the form of fp8 that FP4 tensor cores take")
+    return Choice(declared, "as the checkpoint declares")
+
+
+def needs_input_scales(activations: str) -> bool:
+    """Whether this format, with or without a scale rule, quantizes by the checkpoint's static scales."""
+    return get_format(activations).row_scale == "static"

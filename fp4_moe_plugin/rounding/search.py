@@ -1,7 +1,7 @@
 """Weights to four bits without data: nearest rounding, and a search for each block's best scale."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -127,15 +127,3 @@ def as_compressed_tensors(q: Quantized) -> dict[str, Tensor]:
         return {"weight_packed": q.data, "weight_scale": q.scales}
     scales = q.scales.view(torch.float8_e4m3fn)
     return {"weight_packed": q.data, "weight_scale": scales, "weight_global_scale": q.global_scale.reshape(1)}
-
-
-def loading_quantizer(
-    device: torch.device, format: str = "nvfp4"
-) -> Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]:
-    """What the converter does by default, for an unquantized checkpoint that is served as it is."""
-
-    def quantize(matrices: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-        group = round_group([matrix.to(device) for matrix in matrices], WEIGHT_FORMATS[format], searches=True)
-        return [as_compressed_tensors(q) for q in group]
-
-    return quantize

@@ -15,10 +15,14 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def run_experts(experts: Callable[[Tensor, Tensor, Tensor], Tensor], copies: Tensor, num_experts: int) -> Tensor:
-    """copies: [experts * tokens, hidden]. These experts have no bias, so a zero row gives a zero row."""
-    rows = copies.any(1).nonzero()
+    """`copies` and the result: [experts * tokens, hidden]. `experts` takes (x, topk_weights, topk_ids).
+
+    These experts have no bias, so a row of zeros gives zeros, and only the other rows are computed.
+    """
+    num_tokens = len(copies) // num_experts
+    rows = copies.any(dim=1).nonzero().flatten()
+    topk_ids = (rows // num_tokens)[:, None]
+    topk_weights = torch.ones_like(topk_ids, dtype=torch.float32)
     out = torch.zeros_like(copies)
-    out[rows[:, 0]] = experts(
-        copies[rows[:, 0]], torch.ones_like(rows, dtype=torch.float32), rows // (len(copies) // num_experts)
-    )
+    out[rows] = experts(copies[rows], topk_weights, topk_ids)
     return out

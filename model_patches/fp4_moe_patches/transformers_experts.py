@@ -8,27 +8,30 @@ supply the experts.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from fp4_moe_patches import llama4
 
-# (x, topk_weights, topk_ids) to the weighted sum
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 
 class ExpertsSlot(nn.Module):
-    experts: Experts
+    """Takes the calls that a model makes to one layer's experts, and passes them to `experts`, which the caller sets.
+
+    experts: from (x [tokens, hidden], topk_weights, topk_ids [tokens, top_k]) to the weighted sum, shaped like x.
+    """
+
+    experts: Callable[[Tensor, Tensor, Tensor], Tensor]
+    num_llama4_experts: int  # 0 in any other model
 
     def __init__(self, replaced: nn.Module) -> None:
         super().__init__()
-        self.llama4_experts = replaced.num_experts if llama4.is_experts(replaced) else 0
+        self.num_llama4_experts = cast(int, replaced.num_experts) if llama4.is_experts(replaced) else 0
 
     def forward(self, x: Tensor, topk_ids: Tensor | None = None, topk_weights: Tensor | None = None) -> Tensor:
         if topk_ids is None or topk_weights is None:
-            assert isinstance(self.llama4_experts, int)
-            return llama4.run_experts(self.experts, x, self.llama4_experts)
+            return llama4.run_experts(self.experts, x, self.num_llama4_experts)
         return self.experts(x, topk_weights, topk_ids)
 
 
@@ -37,8 +40,10 @@ def slots_for_experts() -> Iterator[None]:
     """While a model is built, each module that it calls `experts` becomes an `ExpertsSlot`."""
 
     def replace(_parent: nn.Module, name: str, module: nn.Module | None) -> nn.Module | None:
-        is_stack = name == "experts" and module is not None and not isinstance(module, nn.ModuleList | nn.ModuleDict)
-        return ExpertsSlot(module) if is_stack and module is not None else None
+        """None leaves a module as it is. A list or dict of experts is not called as one, so it stays."""
+        if name != "experts" or module is None or isinstance(module, nn.ModuleList | nn.ModuleDict):
+            return None
+        return ExpertsSlot(module)
 
     with torch.nn.modules.module.register_module_module_registration_hook(replace):  # type: ignore[arg-type]
         yield

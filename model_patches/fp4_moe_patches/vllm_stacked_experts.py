@@ -14,12 +14,12 @@ MODEL_TYPES = ("gpt_oss", "llama4", "llama4_text")
 
 
 def divert_experts(
-    model_type: str, deliver: Callable[[str, Tensor, bool, bool], bool], weights: Iterable[tuple[str, Tensor]]
+    model_type: str, deliver: Callable[..., bool], weights: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """The weights that `deliver(name, tensor, is transposed, is interleaved)` does not take."""
+    """Offers each (name, tensor) to `deliver(name, tensor, transposed=, interleaved=)`, and yields the rest."""
     is_gpt_oss = model_type == "gpt_oss"
     for name, tensor in weights:
         transposed = not is_gpt_oss or tensor.itemsize > 1  # gpt-oss transposes only its 16-bit weights
-        # Llama 4's loader has already renamed the scales after its parameters.
-        if not deliver(name.replace(".routed_experts.", "."), tensor, transposed, is_gpt_oss):
+        stored_name = name.replace(".routed_experts.", ".")  # Llama 4's loader renames scales after its parameters
+        if not deliver(stored_name, tensor, transposed=transposed, interleaved=is_gpt_oss):
             yield name, tensor

@@ -132,7 +132,7 @@ def test_results_come_as_they_are_timed_and_a_failure_costs_only_its_own(engine)
 def call_as_on_a_gpu():
     """The layer's result from the logits alone, and from the routing that the benchmark checks it against."""
     from fp4_moe_plugin.bench.layers import _call
-    from fp4_moe_plugin.serving.vllm.standalone import moe_layer
+    from fp4_moe_plugin.bench.standalone import moe_layer
 
     routing = routings(SMALL, 5, False, CPU)[0]
     x = torch.randn(5, SMALL.hidden, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -154,7 +154,7 @@ def tuner_during_warm_up(capability, has_flashinfer):
     with mock.patch("socket.getaddrinfo", side_effect=OSError("no look-ups in this test")):
         from flashinfer.autotuner import AutoTuner
 
-        from fp4_moe_plugin.serving.vllm import standalone
+        from fp4_moe_plugin.bench import standalone
 
         seen = []
         with (

@@ -16,8 +16,9 @@ from fp4_moe_plugin.checkpoint.dialects.base import Scheme
 from fp4_moe_plugin.checkpoint.families import known_activation
 from fp4_moe_plugin.checkpoint.names import Stacking, parse
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.loading.collector import Collector, LayerLayout, Share
+from fp4_moe_plugin.loading.collector import Collector, LayerLayout
 from fp4_moe_plugin.loading.options import choose_activations
+from fp4_moe_plugin.loading.share import Share
 from support import oracle
 from support.cases import make_batch, make_weights
 from support.checkpoints import DIALECTS, edited, expert_tensors, load, quantization_config
@@ -53,13 +54,12 @@ def test_it_needs_neither_vllm_nor_transformers(tiny):
 @pytest.mark.parametrize("dialect", ["modelopt", "compressed-tensors-nvfp4", "quark-nvfp4"])
 def test_input_scales_matter_only_to_static_activations(tiny, tmp_path, dialect):
     model = tiny(dialect)
-    batch, names = (
-        make_batch(model.weights[0], 4),
-        [name for name in load(model.folder)[1] if ".input_" in name and LAYER in name],
-    )
+    batch = make_batch(model.weights[0], 4)
+    names = [name for name in load(model.folder)[1] if ".input_" in name and LAYER in name]
     got = load_experts(model.folder, activations="nvfp4_static")(*batch)
     oracle.assert_rows_close(got, oracle.moe(model.weights[0], "nvfp4_static", *batch))
-    want, one = load_experts(model.folder, activations="nvfp4")(*batch), next(name for name in names if ".5.up" in name)
+    want = load_experts(model.folder, activations="nvfp4")(*batch)
+    one = next(name for name in names if ".5.up" in name)
     for change in ({one: None}, {one: torch.tensor(torch.nan)}, dict.fromkeys(names)):
         folder = edited(model.folder, tmp_path, change)
         assert torch.equal(load_experts(folder, activations="nvfp4")(*batch), want)
@@ -69,10 +69,8 @@ def test_input_scales_matter_only_to_static_activations(tiny, tmp_path, dialect)
 
 def test_the_tensors_decide_where_the_config_is_wrong(tiny, tmp_path):
     model = tiny("compressed-tensors-mxfp4")
-    folder, batch = (
-        edited(model.folder, tmp_path, quantization_config=quantization_config("modelopt")),
-        make_batch(model.weights[0], 2),
-    )
+    folder = edited(model.folder, tmp_path, quantization_config=quantization_config("modelopt"))
+    batch = make_batch(model.weights[0], 2)
     experts = load_experts(folder, activations="bf16")
     assert experts.weight_format == "mxfp4"
     oracle.assert_rows_close(experts(*batch), oracle.moe(model.weights[0], "bf16", *batch))
@@ -93,10 +91,8 @@ def collect(weights, tensors, share, static=False):
 )
 def test_tensor_parallel_ranks_split_on_whole_blocks_and_sum_to_one(intermediate, ranks, format):
     weights = make_weights("nvfp4" if intermediate % 32 else format, 2, 32, intermediate, bias=torch.float32)
-    tensors, batch = (
-        expert_tensors(f"compressed-tensors-{weights.format}", LAYER, weights),
-        make_batch(weights, 3, dtype=torch.float32),
-    )
+    tensors = expert_tensors(f"compressed-tensors-{weights.format}", LAYER, weights)
+    batch = make_batch(weights, 3, dtype=torch.float32)
     shares = [collect(weights, tensors, Share(range(2), rank, ranks)) for rank in range(ranks)]
     assert shares[0].intermediate < intermediate / ranks + 32
     oracle.assert_rows_close(sum(Fp4Experts(share)(*batch) for share in shares), Fp4Experts(weights)(*batch), 1e-5)
@@ -141,8 +137,11 @@ LAYERS = {
     [
         ({}, {"quantization": {"quant_algo": "NVFP4"}}, ("modelopt", "nvfp4", "nvfp4")),
         ({}, {"quant_algo": "NVFP4", "config_groups": {"0": {"weights": FP4}}}, ("modelopt", "nvfp4", "bf16")),
-        ({}, {"quantized_layers": LAYERS, "config_groups": {"0": {"input_activations": FP4}}},
-         ("modelopt", "nvfp4", "bf16")),
+        (
+            {},
+            {"quantized_layers": LAYERS, "config_groups": {"0": {"input_activations": FP4}}},
+            ("modelopt", "nvfp4", "bf16"),
+        ),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
         ({"expert_dtype": "fp4"}, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, ("modelopt", "nvfp4", "nvfp4")),
         ({"model_type": "deepseek_v4"}, {"quant_method": "fp8"}, ("deepseek", "mxfp4", "fp8")),
@@ -153,14 +152,17 @@ LAYERS = {
         ({"fp4_moe": {"activations": "fp8"}}, {"quant_method": "MXFP4"}, ("gpt-oss", "mxfp4", "fp8")),
         (
             {},
-            {"quant_method": "compressed_tensors", "config_groups": {
-                "attention": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4},
-                "experts": {"targets": ["re:.*experts.*"], "weights": FP4 | {"group_size": 32}},
-            }},
+            {
+                "quant_method": "compressed_tensors",
+                "config_groups": {
+                    "attention": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4},
+                    "experts": {"targets": ["re:.*experts.*"], "weights": FP4 | {"group_size": 32}},
+                },
+            },
             ("compressed-tensors", "mxfp4", "bf16"),
         ),
     ],
-)  # fmt: skip
+)
 def test_configs_that_mislead(model, quantization, want):
     declaration = declaration_of(MOE | model, quantization)
     assert (declaration.dialect.name, *vars(declaration.scheme("language_model.layers.1.mlp.experts")).values()) == want

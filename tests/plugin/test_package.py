@@ -1,7 +1,7 @@
 """The distribution, its layering, and the command line of `fp4-moe serve`."""
 
+import ast
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -48,18 +48,59 @@ def test_the_wheel_serves_outside_the_checkout(wheel, tiny, tmp_path, monkeypatc
         assert server.generate()[1].isfinite().all()
 
 
+@pytest.fixture(scope="module")
+def imports():
+    """For each of our modules, all that it imports, in functions too. Importing a module imports its packages."""
+    graph = {}
+    for package in PACKAGES:
+        for path in (ROOT / package).rglob("*.py"):
+            module = ".".join(path.relative_to((ROOT / package).parent).with_suffix("").parts)
+            names = [module]
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    assert node.level == 0, f"{path} has a relative import"
+                    names += [f"{node.module}.{alias.name}" for alias in node.names]
+            with_packages = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+            graph[module.removesuffix(".__init__")] = with_packages
+    return graph
+
+
+def is_within(module, *packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+OFFLINE_TOOLS = [f"fp4_moe_plugin.{name}" for name in ("convert", "evaluate", "bench", "gpu_report", "check", "cli")]
+
+
 @pytest.mark.parametrize(
-    ("package", "allowed", "forbidden"),
+    ("package", "forbidden"),
     [
-        ("kernels", None, "fp4_moe_plugin|fp4_moe_patches|vllm|transformers|safetensors"),
-        ("model_patches", None, "fp4_moe_plugin|vllm"),
-        ("fp4_moe_plugin", "serving", "vllm"),
+        ("fp4_moe_kernels", ["fp4_moe_plugin", "fp4_moe_patches", "vllm", "transformers", "safetensors"]),
+        ("fp4_moe_patches", ["fp4_moe_plugin", "vllm"]),
+        ("fp4_moe_plugin.loading", ["vllm", "fp4_moe_plugin.serving", *OFFLINE_TOOLS]),
+        ("fp4_moe_plugin.serving", OFFLINE_TOOLS),
     ],
 )
-def test_imports_run_one_way(package, allowed, forbidden):
-    files = [path for path in (ROOT / package).rglob("*.py") if allowed not in path.parts]
-    assert files
-    assert not [path for path in files if re.search(rf"(?m)^\s*(from|import) ({forbidden})\b", path.read_text())]
+def test_imports_run_one_way_even_through_other_modules(imports, package, forbidden):
+    chains = {module: [module] for module in imports if is_within(module, package)}
+    assert chains
+    waiting = list(chains)
+    while waiting:
+        importer = waiting.pop()
+        for module in imports.get(importer, set()) - chains.keys():
+            chains[module] = [*chains[importer], module]
+            assert not is_within(module, *forbidden), " imports ".join(chains[module])
+            waiting.append(module)
+
+
+def test_only_its_own_package_and_the_benchmark_import_vllm(imports):
+    importers = [module for module in imports if "vllm" in imports[module]]
+    assert importers
+    assert [
+        name for name in importers if not is_within(name, "fp4_moe_plugin.serving.vllm", "fp4_moe_plugin.bench")
+    ] == []
 
 
 def test_the_cpu_platform_is_opt_in(monkeypatch):

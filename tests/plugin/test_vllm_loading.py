@@ -1,4 +1,4 @@
-"""The plugin inside vLLM's own model code. Together these cover each function of `serving/vllm/internals.py`."""
+"""The plugin inside vLLM's own model code. Together these cover each function of `internals.py` and `ports.py`."""
 
 import json
 
@@ -89,17 +89,33 @@ def test_fp4_declared_only_in_the_side_file(engine, tiny, tmp_path):
     [
         ("modelopt", "7.up_proj.weight", None, "7.up_proj.weight is missing"),
         ("modelopt", "0.gate_proj.weight_scale_2", None, "0.gate_proj.weight_scale_2 is missing"),
-        ("compressed-tensors-nvfp4", "3.down_proj.weight_scale", lambda t: t[:, 1:],
-         "3.down_proj.weight_scale is float8_e4m3fn [128, 5], but should be float8_e4m3fn [128, 6]"),
-        ("compressed-tensors-mxfp4", "3.up_proj.weight_packed", lambda t: t[:64],
-         "3.up_proj.weight_packed is uint8 [64, 64], but should be uint8 [96, 64]"),
+        (
+            "compressed-tensors-nvfp4",
+            "3.down_proj.weight_scale",
+            lambda t: t[:, 1:],
+            "3.down_proj.weight_scale is float8_e4m3fn [128, 5], but should be float8_e4m3fn [128, 6]",
+        ),
+        (
+            "compressed-tensors-mxfp4",
+            "3.up_proj.weight_packed",
+            lambda t: t[:64],
+            "3.up_proj.weight_packed is uint8 [64, 64], but should be uint8 [96, 64]",
+        ),
         ("gpt-oss", "down_proj_bias", None, "0.down_proj.bias is missing"),
-        ("gpt-oss", "gate_up_proj_blocks", lambda t: t[:7],
-         "gate_up_proj_blocks is uint8 [7, 192, 4, 16], but the layer has 8 experts"),
-        ("gpt-oss", "down_proj_scales", lambda t: t.repeat(1, 1, 2),
-         "down_proj_scales (each down part) is uint8 [128, 6]"),
+        (
+            "gpt-oss",
+            "gate_up_proj_blocks",
+            lambda t: t[:7],
+            "gate_up_proj_blocks is uint8 [7, 192, 4, 16], but the layer has 8 experts",
+        ),
+        (
+            "gpt-oss",
+            "down_proj_scales",
+            lambda t: t.repeat(1, 1, 2),
+            "down_proj_scales (each down part) is uint8 [128, 6]",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(
     engine, tiny, tmp_path, dialect, tensor, change, message
 ):

@@ -7,7 +7,8 @@ from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
-from fp4_moe_plugin.loading.collector import Collector, Share
+from fp4_moe_plugin.loading.collector import Collector
+from fp4_moe_plugin.loading.share import Share
 from support import oracle, vllm_paths
 from support.cases import make_batch
 from support.checkpoints import edited
@@ -148,3 +149,14 @@ def test_tokens_are_gathered_wherever_vllms_own_kernels_gather_them(cuda_engine)
     ours, theirs = zip(*cuda_engine(vllm_paths.ours_and_vllms_gathering, settings), strict=True)
     assert ours == theirs
     assert set(ours) == {False, True}
+
+
+def test_we_ask_each_config_that_could_claim_an_fp4_checkpoint_in_vllms_order(cuda_engine):
+    """When vLLM adds one, it belongs either in `OVERRIDING_CONFIGS` or here."""
+    for_integers = {"auto_gptq", "gptq", "gptq_marlin", "auto_awq", "awq", "awq_marlin", "modelopt_int8"}
+    for_fp8 = {"modelopt"}
+    only_when_named = {"moe_wna16", "humming"}
+    for_a_refused_family = {"inkling2"}
+    irrelevant = for_integers | for_fp8 | only_when_named | for_a_refused_family
+    ours, vllms = cuda_engine(vllm_paths.overriding_configs)
+    assert ours == [name for name in vllms if name not in irrelevant]

@@ -14,7 +14,7 @@ def start(device="cpu"):
         return
     from vllm.plugins import load_general_plugins
 
-    from fp4_moe_plugin.serving.vllm.standalone import start_single_rank
+    from fp4_moe_plugin.bench.standalone import start_single_rank
 
     load_general_plugins()
     start_single_rank(torch.device(device))
@@ -80,7 +80,8 @@ def reload_and_run(folder, new_folder, batch, mode):
         def addresses():
             return [parameter.data_ptr() for layer in expert_layers(model) for parameter in layer.parameters()]
 
-        before, config.model_config.model = addresses(), str(new_folder)
+        before = addresses()
+        config.model_config.model = str(new_folder)
         weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
         if mode == "direct":
             direct.begin_direct_reload(model)

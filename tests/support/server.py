@@ -41,9 +41,16 @@ class Server:
 
     def generate(self, prompts=PROMPTS, new_tokens=4):
         """The whole sequences, and the log-probability of each token but their first: prefill, then decode."""
-        body = {"prompt": prompts, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True,
-                "logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True,
-                "return_tokens_as_token_ids": True}  # fmt: skip
+        body = {
+            "prompt": prompts,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "prompt_logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
         sequences, scores = [], []
         for prompt, choice in zip(prompts, self.post("/v1/completions", body)["choices"], strict=True):
             given = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)
@@ -61,12 +68,12 @@ def serving(folder, log, *flags, gpu=False, stock_command=False, environment=(),
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     program = ["vllm.entrypoints.cli.main" if gpu or stock_command else "fp4_moe_plugin", "serve", str(folder)]
-    command = [
-        sys.executable, "-m", *program, "--quantization", "fp4_moe", "--host", "127.0.0.1", "--port", str(port),
-        "--max-model-len", "256", "--max-num-seqs", "8", "--max-num-batched-tokens", "256",
-        "--kv-cache-memory-bytes", "20000000", "--additional-config", json.dumps({"fp4_moe": options}),
-        *([] if (folder / "tokenizer.json").exists() else ["--skip-tokenizer-init"]), *flags,
-    ]  # fmt: skip
+    command = [sys.executable, "-m", *program, "--quantization", "fp4_moe", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--max-model-len", "256", "--max-num-seqs", "8", "--max-num-batched-tokens", "256"]
+    command += ["--kv-cache-memory-bytes", "20000000", "--additional-config", json.dumps({"fp4_moe": options})]
+    if not (folder / "tokenizer.json").exists():
+        command.append("--skip-tokenizer-init")
+    command += flags
     environment = os.environ | LOOPBACK | {"FP4_MOE_CPU": str(int(not gpu))} | dict(environment)
     with log.open("w") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)

@@ -1,9 +1,12 @@
 """vLLM's less travelled paths, for the `engine` and `cuda_engine` fixtures to call."""
 
+import ast
 import copy
 import dataclasses
+import inspect
 import os
 import pickle
+import textwrap
 from types import SimpleNamespace
 from unittest import mock
 
@@ -37,7 +40,7 @@ def update_weights(folder, new_folders, batch, mode, arguments):
         def watched(weights, result):
             for pair in weights:
                 yield pair
-                waiting = sum(len(layer.quant_method.collector) > 0 for layer in expert_layers(model))
+                waiting = sum(len(layer.quant_method.served.collector) > 0 for layer in expert_layers(model))
                 result.most_waiting = max(result.most_waiting, waiting)
 
         results = []
@@ -64,7 +67,8 @@ def update_weights(folder, new_folders, batch, mode, arguments):
 def methods_with_a_copied_config(folder, how):
     """The second layer's method under the config, and under a copy that excludes that layer, as draft models make."""
     with loaded(folder) as (config, model):
-        layer, original = expert_layers(model)[1], config.quant_config
+        layer = expert_layers(model)[1]
+        original = config.quant_config
         copied = pickle.loads(pickle.dumps(original)) if how == "pickle" else getattr(copy, how)(original)
         copied.exclude_modules = [*original.exclude_modules, layer.layer_name]
         return [type(each.get_quant_method(layer, layer.layer_name)).__name__ for each in (original, copied)]
@@ -101,7 +105,7 @@ def padded_share(folder, rank, batch):
         for name, stored in Checkpoint(folder).tensors.items():
             if name.startswith(prefix):
                 expert, projection, suffix = name.removeprefix(f"{prefix}.").split(".")
-                layer.quant_method.receive(projection.removesuffix("_proj"), int(expert), suffix, stored.read())
+                layer.quant_method.served.receive(projection.removesuffix("_proj"), int(expert), suffix, stored.read())
         layer.quant_method.process_weights_after_loading(layer)
         return layer.forward_modular(*batch)
 
@@ -222,3 +226,16 @@ def ours_and_vllms_gathering(parallel_settings):
         )
         results.append((gathers_tokens(moe_config), "NaiveDPEP" in type(theirs).__name__))
     return results
+
+
+def overriding_configs():
+    """Our list of the configs that may claim a checkpoint, and vLLM's, which is a local variable."""
+    start()
+    from vllm.config import ModelConfig
+
+    from fp4_moe_plugin.serving.vllm.internals import OVERRIDING_CONFIGS
+
+    source = textwrap.dedent(inspect.getsource(ModelConfig._verify_quantization))
+    assignments = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Assign)]
+    first = next(node for node in assignments if ast.unparse(node.targets[0]) == "overrides")
+    return list(OVERRIDING_CONFIGS), ast.literal_eval(first.value)

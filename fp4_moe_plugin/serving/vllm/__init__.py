@@ -1,4 +1,4 @@
-"""Everything that imports vLLM. `internals.py` and `cpu/` hold each use of what vLLM does not publish."""
+"""The plugin inside vLLM. `internals.py`, `ports.py`, `startup.py` and `cpu/` use what vLLM does not publish."""
 
 
 def register() -> None:

@@ -12,7 +12,10 @@ NAME = "fp4_moe"
 
 
 class Fp4MoeConfig(QuantizationConfig):
-    """Stands in until vLLM shows it the model. Then `take_over` gives the routed experts to the plugin."""
+    """Stands in until vLLM shows it the model. Then `take_over` gives the routed experts to the plugin.
+
+    quantization: the `quantization_config` of the model's config.json, or None for an unquantized checkpoint.
+    """
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()

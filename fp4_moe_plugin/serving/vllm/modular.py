@@ -10,7 +10,8 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import Mo
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from fp4_moe_kernels import Exchange, Fp4Experts
+from fp4_moe_kernels import Exchange
+from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.serving.vllm import expert_parallel
 
 Shape = tuple[int, ...]
@@ -22,9 +23,9 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
     An exchange runs in here too, since it may take several rounds where vLLM prepares and finalizes once.
     """
 
-    def __init__(self, moe_config: Any, experts: Fp4Experts, exchange: Exchange | None) -> None:
+    def __init__(self, moe_config: Any, served: ServedLayer, exchange: Exchange | None) -> None:
         super().__init__(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
-        self.experts = experts
+        self.served = served
         self.exchange = exchange
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
@@ -32,9 +33,10 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
 
         The arguments are those of `Fp4Experts.forward`.
         """
+        experts = self.served.experts
         if self.exchange is None:
-            return self.experts.forward(x, topk_weights, topk_ids, expert_map)
-        return expert_parallel.run_exchange(self.exchange, self.experts, self.moe_config, x, topk_weights, topk_ids)
+            return experts.forward(x, topk_weights, topk_ids, expert_map)
+        return expert_parallel.run_exchange(self.exchange, experts, self.moe_config, x, topk_weights, topk_ids)
 
     def apply(
         self,
@@ -50,7 +52,7 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, int, int, int, int]:
         """(experts, tokens, intermediate, hidden, top_k). vLLM would read these from `w1`, which is empty here."""
-        experts = self.experts
+        experts = self.served.experts
         return experts.num_experts, len(a1), experts.intermediate, experts.hidden, topk_ids.shape[1]
 
     def workspace_shapes(self, M: int, N: int, K: int, *_unused: Any) -> tuple[Shape, Shape, Shape]:
@@ -90,7 +92,7 @@ def gathers_tokens(moe_config: Any) -> bool:
     return parallel.dp_size > 1 or parallel.is_sequence_parallel or parallel.use_all2all_kernels
 
 
-def modular_kernel(moe_config: Any, experts: Fp4Experts, exchange: Exchange | None) -> mk.FusedMoEKernel:
+def modular_kernel(moe_config: Any, served: ServedLayer, exchange: Exchange | None) -> mk.FusedMoEKernel:
     """Without an exchange, tokens that must travel take vLLM's all-gather and reduce-scatter."""
     if exchange is None and gathers_tokens(moe_config):
         prepare_finalize = MoEPrepareAndFinalizeNaiveDPEPModular(
@@ -98,7 +100,7 @@ def modular_kernel(moe_config: Any, experts: Fp4Experts, exchange: Exchange | No
         )
     else:
         prepare_finalize = MoEPrepareAndFinalizeNoDPEPModular()
-    return mk.FusedMoEKernel(prepare_finalize, Fp4ModularExperts(moe_config, experts, exchange))
+    return mk.FusedMoEKernel(prepare_finalize, Fp4ModularExperts(moe_config, served, exchange))
 
 
 def run_kernel(kernel: mk.FusedMoEKernel, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

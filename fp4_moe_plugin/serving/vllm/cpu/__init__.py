@@ -1,7 +1,7 @@
 """An opt-in platform that runs the CUDA build of vLLM on a machine with no GPU, for trying and testing.
 
-The scheduler, loaders and model runner are vLLM's own; the runner's Triton kernels are interpreted, but for
-those of every step, which have stand-ins here.
+The scheduler, loaders and model runner are vLLM's own. The runner's Triton kernels that run in every step have
+stand-ins here; the others run in Triton's interpreter.
 """
 
 import os
@@ -24,7 +24,7 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_US
 
 
 def has_gpu() -> bool:
-    """`FP4_MOE_CPU=1` passes over one that is there."""
+    """Whether to use a GPU: there is one, and `FP4_MOE_CPU=1` is not set."""
     import torch
 
     return os.environ.get(SWITCH) != "1" and torch.cuda.is_available()

@@ -25,11 +25,13 @@ class _Attention(cpu_attn.CPUAttentionBackendImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        """key, value: [tokens, kv heads, head size]. slot_mapping: each token's slot in the cache, or -1 for none."""
         slots = slot_mapping.numpy()
-        rows = np.flatnonzero(slots >= 0)
-        block, slot = np.divmod(slots[rows], kv_cache.shape[2])
+        tokens = np.flatnonzero(slots >= 0)
+        blocks, offsets = np.divmod(slots[tokens], kv_cache.shape[2])
         # As bytes, since NumPy has no BF16. Its indexing costs less than PyTorch's.
-        kv_cache.view(torch.uint8).numpy()[block, :, slot] = torch.cat([key, value], -1).view(torch.uint8).numpy()[rows]
+        entries = torch.cat([key, value], -1).view(torch.uint8).numpy()
+        kv_cache.view(torch.uint8).numpy()[blocks, :, offsets] = entries[tokens]
 
     def forward(
         self,
@@ -44,7 +46,9 @@ class _Attention(cpu_attn.CPUAttentionBackendImpl):
     ) -> Tensor:
         output.zero_()
         if step is not None:  # else a profiling run
-            settings = Settings(float(self.scale), max(self.sliding_window, 0), float(self.logits_soft_cap or 0))
+            settings = Settings(
+                scale=float(self.scale), window=max(self.sliding_window, 0), soft_cap=float(self.logits_soft_cap or 0)
+            )
             attend(query, kv_cache, self.sinks, step, settings, output)
         return output
 

@@ -13,7 +13,10 @@ def map_and_record(
     record_enabled: Tensor,
     num_unpadded_tokens: Tensor | None = None,
 ) -> Tensor:
-    """Each id's place among all ranks' experts, or -1. Tokens take an expert's copies in turn."""
+    """[tokens, top_k]: for each of the router's (logical) ids, the (physical) copy of that expert to use, or -1.
+
+    Tokens take an expert's copies in turn. With `record_enabled`, they are counted in `expert_load_view`.
+    """
     is_known = (topk_ids >= 0) & (topk_ids < len(logical_replica_count))
     logical = topk_ids.long().where(is_known, 0)
     copy = torch.arange(len(topk_ids))[:, None] % logical_replica_count[logical]

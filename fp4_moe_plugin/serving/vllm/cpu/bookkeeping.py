@@ -29,6 +29,7 @@ def write_positions(
     _max_num_reqs: int,
     **_: int,
 ) -> None:
+    """Each token's position in its request, and each request's length once this step is done."""
     lengths = seq_lens.numpy()
     lengths[:] = 0
     for index, (row, start, end) in enumerate(_requests(idx_mapping, query_start_loc)):
@@ -80,8 +81,11 @@ def count_sampled_and_rejected(
     count = len(idx_mapping)
     is_decoding = seq_lens.numpy()[:count] >= prefill_len.numpy()[idx_mapping.numpy()]
     sampled = num_sampled.numpy()[:count]
-    sampled[:] = is_decoding * (1 if IS_SINGLE_TOKEN else sampled)
-    num_rejected.numpy()[:count] = is_decoding * (np.diff(cu_num_logits.numpy()[: count + 1]) - sampled)
+    if IS_SINGLE_TOKEN:
+        sampled[:] = 1
+    sampled[~is_decoding] = 0
+    num_logits = np.diff(cu_num_logits.numpy()[: count + 1])
+    num_rejected.numpy()[:count] = np.where(is_decoding, num_logits - sampled, 0)
 
 
 def record_step(
@@ -128,7 +132,10 @@ def gather_block_tables(
     out_ptrs: Tensor | None = None,
     num_computed_tokens: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Blocks behind a sliding window are left in the tables, since this platform's attention never reads them."""
+    """For each cache group, int32 [requests, blocks]: the block tables in the batch's order.
+
+    Blocks behind a sliding window are left in, since this platform's attention never reads them.
+    """
     out = tuple(self.input_block_tables) if out is None else out
     count = len(idx_mapping)
     for table, gathered in zip(self.block_tables, out, strict=True):

@@ -52,7 +52,7 @@ class Requests(NamedTuple):
 
 
 class _Tensors(NamedTuple):
-    """Addresses, with strides in elements. `sinks` is FP32, or 0."""
+    """Addresses, with strides in elements. `sinks` is the address of FP32 [heads], or 0 for none."""
 
     type_number: int
     query: int
@@ -66,14 +66,15 @@ class _Tensors(NamedTuple):
     slot_stride: int
     block_size: int
     kv_heads: int
-    group: int
+    heads_per_kv_head: int
     head_size: int
 
 
 def can_attend(query: Tensor, cache: Tensor, out: Tensor) -> bool:
+    """Whether `attend` takes these: one type, a token's heads contiguous, and a head of whole vectors."""
     head_size = query.shape[2]
-    is_packed = query.stride()[1:] == out.stride()[1:] == (head_size, 1) and cache.stride(3) == 1
-    return is_packed and head_size % LANES == 0 and query.dtype == cache.dtype == out.dtype
+    is_contiguous = query.stride()[1:] == out.stride()[1:] == (head_size, 1) and cache.stride(3) == 1
+    return is_contiguous and head_size % LANES == 0 and query.dtype == cache.dtype == out.dtype
 
 
 def attend(
@@ -97,7 +98,7 @@ def attend(
         slot_stride=slot_stride,
         block_size=block_size,
         kv_heads=kv_heads,
-        group=heads // kv_heads,
+        heads_per_kv_head=heads // kv_heads,
         head_size=head_size,
     )
     longest = max(requests.lengths.tolist())
@@ -115,7 +116,7 @@ def _attend(tensors: _Tensors, requests: Requests, settings: Settings, scratch: 
 
 @outlined
 def _work(job: tuple[_Tensors, Requests, Settings, np.ndarray, Progress]) -> None:
-    """An item is one request's heads that share their keys and values."""
+    """One thread's part. Threads claim items, each of which is one kv head of one request."""
     tensors, requests, settings, scratch, progress = job
     began = seconds()
     total = len(requests.tokens) * tensors.kv_heads
@@ -127,7 +128,7 @@ def _work(job: tuple[_Tensors, Requests, Settings, np.ndarray, Progress]) -> Non
         done += len(items)
         for item in items:
             request, kv_head = divmod(item, tensors.kv_heads)
-            for head in range(kv_head * tensors.group, (kv_head + 1) * tensors.group):
+            for head in range(kv_head * tensors.heads_per_kv_head, (kv_head + 1) * tensors.heads_per_kv_head):
                 _attend_head(tensors, requests, settings, request, head, scratch[thread_number()])
     finish(progress, began, done, total)
 
@@ -136,7 +137,9 @@ def _work(job: tuple[_Tensors, Requests, Settings, np.ndarray, Progress]) -> Non
 def _attend_head(
     tensors: _Tensors, requests: Requests, settings: Settings, request: int, head: int, scratch: np.ndarray
 ) -> None:
-    size, kind = tensors.head_size, tensors.type_number
+    """One head of one request's new token. scratch: FP32, with room for a head and then for a score a position."""
+    size = tensors.head_size
+    type_number = tensors.type_number
     end = requests.lengths[request]
     first = max(0, end - settings.window) if settings.window else 0
     blocks = requests.block_tables[request]
@@ -145,33 +148,35 @@ def _attend_head(
 
     query = requests.tokens[request] * tensors.query_stride + head * size
     for column in range(0, size, LANES):
-        store_floats(row, column, load_typed(tensors.query, query + column, kind) * settings.scale)
+        store_floats(row, column, load_typed(tensors.query, query + column, type_number) * settings.scale)
     for position in range(first, end):
-        key = _slot(tensors, blocks, head, position)
+        key = _key_offset(tensors, blocks, head, position)
         products = floats(0)
         for column in range(0, size, LANES):
-            products = multiply_add(load_typed(tensors.cache, key + column, kind), load_floats(row, column), products)
+            products = multiply_add(
+                load_typed(tensors.cache, key + column, type_number), load_floats(row, column), products
+            )
         scores[position - first] = total_of(products)
 
     total = _exponentiate(tensors, settings.soft_cap, head, scores, end - first)
 
     row[:] = 0
     for position in range(first, end):
-        value = _slot(tensors, blocks, head, position) + size
+        value = _key_offset(tensors, blocks, head, position) + size
         weight = load_one_float(scores, position - first)
         for column in range(0, size, LANES):
-            values = load_typed(tensors.cache, value + column, kind)
+            values = load_typed(tensors.cache, value + column, type_number)
             store_floats(row, column, multiply_add(values, weight, load_floats(row, column)))
     out = requests.tokens[request] * tensors.out_stride + head * size
     for column in range(0, size, LANES):
-        store_typed(tensors.out, out + column, load_floats(row, column) / total, kind)
+        store_typed(tensors.out, out + column, load_floats(row, column) / total, type_number)
 
 
 @inlined
-def _slot(tensors: _Tensors, blocks: np.ndarray, head: int, position: int) -> int:
+def _key_offset(tensors: _Tensors, blocks: np.ndarray, head: int, position: int) -> int:
     """Where in the cache this position's key begins. Its value follows."""
     block, slot = divmod(np.uint32(position), np.uint32(tensors.block_size))
-    kv_head = head // tensors.group
+    kv_head = head // tensors.heads_per_kv_head
     return blocks[block] * tensors.block_stride + kv_head * tensors.head_stride + slot * tensors.slot_stride
 
 

@@ -14,24 +14,35 @@ from fp4_moe_plugin.serving.vllm.internals import activation_of
 
 
 def _apply(
-    self: Any, output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor,
-    topk_ids: Tensor, expert_map: Tensor | None, apply_router_weight_on_input: bool, **_: Any,
-) -> None:  # fmt: skip
-    activation, is_interleaved = activation_of(self.moe_config), self.moe_config.activation.value == "swigluoai"
-    first = ExpertName("", 0, "gate_up_proj" if activation.gated else "up_proj", "weight")
+    self: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    apply_router_weight_on_input: bool,
+    **_: Any,
+) -> None:
+    """output, hidden_states: [tokens, hidden]. w1: [experts, rows of gate and up, hidden]. w2: down, likewise."""
+    activation = activation_of(self.moe_config)
+    stacking = Stacking(interleaved=self.moe_config.activation.value == "swigluoai")
+    w13_name = ExpertName(layer="", expert=0, stored="gate_up_proj" if activation.gated else "up_proj", suffix="weight")
 
     def by_projection(w13: Tensor | None, w2: Tensor | None, expert: int) -> dict[str, Tensor]:
         if w13 is None or w2 is None:
             return {}
-        return dict(split_projections(first, w13[expert], Stacking(interleaved=is_interleaved)), down=w2[expert])
+        return dict(split_projections(w13_name, w13[expert], stacking), down=w2[expert])
 
     def fetch(expert: int) -> Expert:
         return by_projection(w1, w2, expert), by_projection(self.w1_bias, self.w2_bias, expert)
 
-    weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
+    if apply_router_weight_on_input:  # vLLM has applied them already
+        topk_weights = torch.ones_like(topk_weights)
     experts = local_experts(topk_ids, len(w1), expert_map)
     with WideProducts():
-        output.copy_(dense_moe(fetch, activation, hidden_states, weights, experts))
+        output.copy_(dense_moe(fetch, activation, hidden_states, topk_weights, experts))
 
 
 def install() -> None:

@@ -21,16 +21,24 @@ class Step:
     lengths: list[int]
     block_tables: Tensor
     decoding: Requests  # those with one new token
-    prompting: list[int]  # the others that have any
+    prompting: list[int]  # the numbers of those with more
 
     @classmethod
     def of(cls, query_start_loc: Tensor, seq_lens: Tensor, block_tables: Tensor) -> "Step":
+        """From vLLM's metadata: integers [requests + 1], [requests] and [requests, blocks]. Padding has length 0."""
         lengths = seq_lens.numpy().astype(np.int64)
         starts = query_start_loc.numpy()[: len(lengths) + 1].astype(np.int64)
-        new_tokens = np.diff(starts) * (lengths > 0)
+        new_tokens = np.where(lengths > 0, np.diff(starts), 0)
         single = np.flatnonzero(new_tokens == 1)
-        decoding = Requests(starts[single], lengths[single], block_tables.numpy()[single])
-        return cls(starts.tolist(), lengths.tolist(), block_tables, decoding, np.flatnonzero(new_tokens > 1).tolist())
+        return cls(
+            starts=starts.tolist(),
+            lengths=lengths.tolist(),
+            block_tables=block_tables,
+            decoding=Requests(
+                tokens=starts[single], lengths=lengths[single], block_tables=block_tables.numpy()[single]
+            ),
+            prompting=np.flatnonzero(new_tokens > 1).tolist(),
+        )
 
 
 def attend(query: Tensor, cache: Tensor, sinks: Tensor | None, step: Step, settings: Settings, out: Tensor) -> None:
@@ -49,19 +57,21 @@ def attend(query: Tensor, cache: Tensor, sinks: Tensor | None, step: Step, setti
 def _attend_request(
     query: Tensor, cache: Tensor, blocks: Tensor, length: int, sinks: Tensor | None, settings: Settings, out: Tensor
 ) -> None:
-    """The queries are the last of the request's `length` tokens."""
+    """As `attend`, in PyTorch, for the last of one request's `length` tokens. blocks: its row of the block table."""
     window = settings.window or length
     first_query = length - len(query)
     first_key = max(0, first_query - window + 1)
     positions = torch.arange(first_key, length)
     block_size = cache.shape[2]
     cached = cache[blocks[positions // block_size].long(), :, positions % block_size]
-    keys, values = (half.transpose(0, 1).float().contiguous() for half in cached.chunk(2, -1))
+    keys, values = cached.chunk(2, -1)
+    keys = keys.transpose(0, 1).float().contiguous()
+    values = values.transpose(0, 1).float().contiguous()
     for start in range(0, len(query), _QUERY_ROWS):
         rows = slice(start, start + _QUERY_ROWS)
-        own_positions = positions[first_query - first_key :][rows]
-        end = first_query - first_key + start + len(own_positions)
-        seen = slice(max(0, end - len(own_positions) - window + 1), end)
+        first_row = first_query - first_key + start  # as an index into the keys
+        own_positions = positions[first_row : first_row + _QUERY_ROWS]
+        seen = slice(max(0, first_row - window + 1), first_row + len(own_positions))
         age = own_positions[:, None] - positions[seen]
         visible = (age >= 0) & (age < window)
         heads = query[rows].transpose(0, 1).float()
@@ -71,14 +81,18 @@ def _attend_request(
 def _weigh_values(
     query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None, settings: Settings
 ) -> Tensor:
-    """All are FP32 [heads, tokens, head size], but `visible`, which is [queries, keys]."""
+    """query, keys, values and the result: FP32 [heads, tokens, head size]. visible: bool [queries, keys]."""
     if sinks is None and not settings.soft_cap:
-        batch = query[None], keys[None], values[None]
-        return functional.scaled_dot_product_attention(*batch, visible, scale=settings.scale, enable_gqa=True)[0]
+        return functional.scaled_dot_product_attention(
+            query[None], keys[None], values[None], attn_mask=visible, scale=settings.scale, enable_gqa=True
+        )[0]
+    # [kv heads, query heads of each, queries, keys]
     scores = (query * settings.scale).unflatten(0, (len(keys), -1)) @ keys[:, None].mT
     if settings.soft_cap:
         scores = torch.tanh(scores / settings.soft_cap) * settings.soft_cap
     scores.masked_fill_(~visible, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(len(keys), -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    return (scores.softmax(-1)[..., : keys.shape[1]] @ values[:, None]).flatten(0, 1)
+    if sinks is not None:  # a sink is one more score, which has no value
+        sink_scores = sinks.float().view(len(keys), -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sink_scores], -1)
+    weights = scores.softmax(-1)[..., : keys.shape[1]]
+    return (weights @ values[:, None]).flatten(0, 1)

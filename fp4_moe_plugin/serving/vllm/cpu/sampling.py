@@ -41,6 +41,7 @@ def sample(
 
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """logits: [rows, vocabulary]. token_ids: [rows, n]. The result is FP32 [rows, n]."""
     logits = logits.float()
     return logits.gather(1, token_ids.long()) - logits.logsumexp(1, keepdim=True)
 

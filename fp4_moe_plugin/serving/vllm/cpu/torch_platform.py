@@ -37,7 +37,8 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+        parallel = vllm_config.parallel_config
+        cache = vllm_config.cache_config
         executor = parallel.distributed_executor_backend
         parallel.worker_cls = f"{__package__}.worker.Worker"
         vllm_config.kernel_config.enable_jit_warmup = False

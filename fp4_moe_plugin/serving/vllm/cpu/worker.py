@@ -45,9 +45,13 @@ class Worker(CPUWorker):
         """One token through the compiled kernels, so that no request waits for them to compile."""
         token = torch.zeros(1, 1, 16, dtype=torch.bfloat16)
         dense.linear(token, token[0])
-        one = torch.ones(1, dtype=torch.int32)
-        step = Step.of(torch.arange(2), one, torch.zeros(1, 1, dtype=torch.int32))
-        attend(token, token.new_zeros(1, 1, 1, 32), None, step, Settings(1.0, 0, 0.0), token.clone())
+        step = Step.of(
+            query_start_loc=torch.arange(2),
+            seq_lens=torch.ones(1, dtype=torch.int32),
+            block_tables=torch.zeros(1, 1, dtype=torch.int32),
+        )
+        settings = Settings(scale=1.0, window=0, soft_cap=0.0)
+        attend(token, cache=token.new_zeros(1, 1, 1, 32), sinks=None, step=step, settings=settings, out=token.clone())
         return super().compile_or_warm_up_model()
 
 
@@ -55,15 +59,23 @@ class Communicator(CpuCommunicator):
     """Adds the two ragged collectives that data-parallel MoE layers need."""
 
     def all_gatherv(self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None) -> Any:
+        """Every rank's rows, in rank order. `sizes` has each rank's number of rows; by default they are equal."""
         if not isinstance(input_, Tensor):
             return [self.all_gatherv(tensor, dim, sizes) for tensor in input_]
         sizes = sizes or [len(input_)] * self.world_size
         raw = input_.contiguous().unsqueeze(-1).view(torch.uint8)  # gloo lacks some types
         gathered = raw.new_empty(sum(sizes), *raw.shape[1:])
         copies = torch.cat([raw] * self.world_size)
-        dist.all_to_all_single(gathered, copies, sizes, [len(raw)] * self.world_size, group=self.device_group)
+        dist.all_to_all_single(
+            gathered,
+            copies,
+            output_split_sizes=sizes,
+            input_split_sizes=[len(raw)] * self.world_size,
+            group=self.device_group,
+        )
         return gathered.view(input_.dtype).squeeze(-1)
 
     def reduce_scatterv(self, input_: Tensor, dim: int = 0, sizes: list[int] | None = None) -> Tensor:
+        """This rank's rows of the sum over all ranks, with `sizes` as in `all_gatherv`."""
         total = self.all_reduce(input_.clone())
         return total.split(sizes or len(total) // self.world_size)[self.rank_in_group]

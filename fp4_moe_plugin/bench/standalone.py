@@ -115,9 +115,16 @@ def moe_layer(shape: Shape, weights: ExpertWeights, backend: str, max_tokens: in
         with set_default_torch_dtype(torch.bfloat16):
             with weights.device:
                 runner = FusedMoEFactory(
-                    shape.experts, shape.top_k, shape.hidden, shape.intermediate, params_dtype=torch.bfloat16,
-                    quant_config=quantization, prefix=_PREFIX, **form, **names,
-                )  # fmt: skip
+                    shape.experts,
+                    shape.top_k,
+                    shape.hidden,
+                    shape.intermediate,
+                    params_dtype=torch.bfloat16,
+                    quant_config=quantization,
+                    prefix=_PREFIX,
+                    **form,
+                    **names,
+                )
             layer = runner.routed_experts
             if shape.is_gpt_oss:
                 _load_gpt_oss(layer, weights, is_ours)
@@ -137,7 +144,13 @@ def _load_gpt_oss(layer: Any, weights: ExpertWeights, is_ours: bool) -> None:
         for field, suffix, name in (("codes", "blocks", "weight"), ("scales", "scales", "weight_scale"), ("bias",) * 3):
             tensor = torch.stack([getattr(part, field) for part in parts], 2).flatten(1, 2)
             if is_ours:
-                deliver_stacked(layer.quant_method.takeover, f"{_PREFIX}.{stored}_{suffix}", tensor, False, True)
+                deliver_stacked(
+                    layer.quant_method.takeover,
+                    f"{_PREFIX}.{stored}_{suffix}",
+                    tensor,
+                    transposed=False,
+                    interleaved=True,
+                )
             else:
                 parameter = getattr(layer, f"{stem}_{name}")
                 parameter.weight_loader(parameter, tensor, f"{stem}_{name}", shard_id=None, expert_id=None)

@@ -1,0 +1,71 @@
+"""The one place where a layer's collected tensors become an `Fp4Experts`."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from fp4_moe_kernels import Activation, ExpertWeights, Fp4Experts, Usage
+from fp4_moe_kernels.synthetic import random_weights
+from fp4_moe_kernels.target import target_of
+from fp4_moe_plugin.loading.collector import Collector, count_tensors
+from fp4_moe_plugin.loading.options import Options, choose_activations, needs_input_scales
+from fp4_moe_plugin.loading.share import width_per_rank
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    """What the model and the engine decide about a layer. The first four are arguments of `Fp4Experts`.
+
+    bias_dtype: the type that biases are given; by default they keep the checkpoint's.
+    """
+
+    activation: Activation
+    usage: Usage
+    weights_inputs: bool = False
+    batch_invariant: bool = False
+    bias_dtype: torch.dtype | None = None
+
+
+class BuiltLayer(NamedTuple):
+    experts: Fp4Experts
+    reason: str  # for the format of its activations
+    num_tensors: int  # that make up its weights, as a `Collector` counts them, without input scales
+
+
+def build_layer(collector: Collector, options: Options, settings: LayerSettings, *, dummy: bool = False) -> BuiltLayer:
+    """Raises a `CheckpointError` if the collected tensors are not a sound layer. With `dummy`, weights are random."""
+    target = target_of(collector.device, options.backend)
+    choice = choose_activations(options.activations, collector.scheme, target)
+    if dummy:
+        weights = _dummy_weights(collector, settings)
+    else:
+        weights = collector.finish(static=needs_input_scales(choice.activations), bias_dtype=settings.bias_dtype)
+    usage = settings.usage
+    if not target.is_gpu:  # nothing is compiled for each size of batch, so the sizes need no rehearsal
+        usage = replace(usage, max_tokens=None)
+    experts = Fp4Experts(
+        weights,
+        choice.activations,
+        activation=settings.activation,
+        backend=options.backend,
+        gemm=options.gemm,
+        usage=usage,
+        batch_invariant=settings.batch_invariant,
+        weights_inputs=settings.weights_inputs,
+    )
+    return BuiltLayer(experts, choice.reason, count_tensors(weights))
+
+
+def _dummy_weights(collector: Collector, settings: LayerSettings) -> ExpertWeights:
+    layout = collector.layout
+    return random_weights(
+        format=collector.scheme.weights,
+        num_experts=collector.share.num_local,
+        hidden=layout.hidden,
+        intermediate=width_per_rank(layout.intermediate, collector.share.tp_size),
+        generator=torch.Generator(collector.device).manual_seed(0),
+        gated=layout.gated,
+        bias=settings.usage.dtype if layout.biased else None,
+        input_scales=(1.0, 1.0),
+    )
