@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fp4_moe_plugin.serving.vllm import cpu
-from support.checkpoints import HIDDEN, LAYERS
+from support.checkpoints import HIDDEN, LAYERS, edited
 from support.server import LOOPBACK, PROMPTS, serving, support_on_path, transformers_scores
 
 pytestmark = pytest.mark.server
@@ -164,6 +164,16 @@ def test_experts_move_under_load_balancing(tiny, tmp_path):
             assert_scores_match(server, model.twin)
     assert server.log.read_text().count("Rearranged experts") > 2
     assert "moved" in (tmp_path / "routing").read_text()
+
+
+@pytest.mark.slow
+def test_a_worker_that_gets_the_config_by_pickle_checks_the_whole_model(tiny, tmp_path):
+    lost = "model.layers.1.self_attn.o_proj.weight"
+    folder = edited(tiny("modelopt").folder, tmp_path / "model", {lost: None})
+    environment = cpu.ENVIRONMENT | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with pytest.raises(AssertionError), serving(folder, tmp_path / "log", stock_command=True, environment=environment):
+        pass
+    assert f"{lost} is missing" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.gpu

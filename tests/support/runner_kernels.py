@@ -85,7 +85,8 @@ def compare_bookkeeping(seeds):
         arguments = [integers(1, 3, count), integers(7, 9, count), step.lengths, step.first_logits, step.rows]
         arguments += [step.prompts]
         stand_in = bookkeeping.count_sampled_and_rejected
-        _assert_same_effect(counts, count, stand_in, arguments, IS_SINGLE_TOKEN=bool(seed % 2))
+        constants = {"IS_SINGLE_TOKEN": bool(seed % 2)} if "IS_SINGLE_TOKEN" in counts.arg_names else {}  # from 0.36
+        _assert_same_effect(counts, count, stand_in, arguments, **constants)
 
         rows = step.rows.clone()
         rows[1::3] = -1

@@ -75,7 +75,7 @@ def count_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
-    IS_SINGLE_TOKEN: bool,
+    IS_SINGLE_TOKEN: bool = False,
 ) -> None:
     """Both are zero for a request that is still within its prompt."""
     count = len(idx_mapping)
