@@ -132,7 +132,8 @@ def test_on_one_rank_vllm_adds_no_operation_to_the_experts_own(cuda_engine, tiny
 def test_vllms_modular_kernel_gives_the_same_bytes(cuda_engine, tmp_path, family, top_k):
     """Llama 4's router weights scale the input, which must happen once."""
     layers = [load_experts(tmp_path, index, "bf16") for index in experts_of(make_family(tmp_path, family))]
-    batch = make_batch(layers[0], 5, top_k)
+    x, topk_weights, topk_ids = make_batch(layers[0], 5, top_k)
+    batch = (x, topk_weights / 3, topk_ids)  # a lone weight would be 1
     outputs = cuda_engine(vllm_paths.outputs_through_the_modular_kernel, tmp_path, batch, ON_CPU)
     for got, experts in zip(outputs, layers, strict=True):
         assert torch.equal(got, experts(*batch))
