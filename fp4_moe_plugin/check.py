@@ -18,12 +18,13 @@ from fp4_moe_plugin.checkpoint.dialects.base import Role, Scheme
 from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.structure import faults_of_experts
 from fp4_moe_plugin.checkpoint.values import non_finite
 from fp4_moe_plugin.display import table_lines
-from fp4_moe_plugin.loading.collector import Collector, LayerLayout
+from fp4_moe_plugin.loading.collector import Collector
 from fp4_moe_plugin.loading.load import check_experts
-from fp4_moe_plugin.loading.options import choose_activations
+from fp4_moe_plugin.loading.options import choose_activations, needs_input_scales
 
 _TARGETS = {
     "Blackwell": Target(is_gpu=True, capability=100),
@@ -35,7 +36,7 @@ _FAR = 1000  # times the layer's median, for a global scale
 
 
 @dataclass(frozen=True)
-class Choice:
+class AutoChoice:
     """What `auto` chooses on one kind of device."""
 
     activations: str
@@ -55,7 +56,7 @@ class LayerGroup:
     biased: bool
     weights: str
     activations: str
-    auto: dict[str, Choice]  # by kind of device
+    auto: dict[str, AutoChoice]  # by kind of device
 
 
 @dataclass
@@ -101,7 +102,7 @@ def check_model(model: str) -> CheckReport:
             continue
         collector = check_experts(checkpoint, declaration, layer)
         scheme = declaration.scheme(name)
-        problems = collector.problems(static=scheme.activations.startswith("nvfp4_static"))
+        problems = collector.problems(static=needs_input_scales(scheme.activations))
         try:
             check_sizes(1, layer.layout.hidden, layer.layout.intermediate, top_k or 1)
         except ValueError as error:
@@ -109,8 +110,7 @@ def check_model(model: str) -> CheckReport:
         report.problems += problems
         report.doubts += _doubts(collector, scheme, problems)
         biased = any(each.suffix == "bias" for each, _ in layer.entries)
-        held = replace(scheme, weights=collector.format or scheme.weights)
-        alike[held, replace(layer.layout, name="", biased=biased)].append(name)
+        alike[collector.scheme, replace(layer.layout, name="", biased=biased)].append(name)
         report.other_bytes -= layer.nbytes
 
     for (scheme, layout), names in alike.items():
@@ -154,11 +154,11 @@ def _group(names: list[str], scheme: Scheme, layout: LayerLayout, top_k: int | N
     )
 
 
-def _auto_choice(scheme: Scheme, target: Target) -> Choice:
+def _auto_choice(scheme: Scheme, target: Target) -> AutoChoice:
     activations, _ = choose_activations("auto", scheme, target)
     format = get_format(activations)
     kernel = best_gemm(target, FORMATS[scheme.weights], format).name if target.is_gpu else cpu_kernel_for(format)
-    return Choice(activations, kernel)
+    return AutoChoice(activations, kernel)
 
 
 def _device_bytes(scheme: Scheme, layout: LayerLayout) -> int:

@@ -20,8 +20,16 @@ OPTIONS = {
         "cpu": "the CPU kernels",
         "torch": "the slow reference",
     },
-    "gemm": {"portable": "pass over the GEMM that is written for this GPU"},
+    "gemm": {
+        "mma": "the GEMM for any NVIDIA GPU, in place of Hopper's or Blackwell's own",
+        "portable": "the GEMM for any GPU at all",
+    },
     "dispatch": {"one_sided": "write tokens straight into the other ranks' memory"},
+}
+
+# Options whose values cannot be listed: what stands for the value, and what it means.
+OPEN_OPTIONS = {
+    "tiles": {"FILE": "tuned tiles, as fp4-moe bench --tune FILE writes them"},
 }
 
 # The rules that may follow an activation format after a colon, with the default first.

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperArgument, TyperOption
 
-from fp4_moe_plugin.choices import AUTO, OPTIONS, SCALE_RULES
+from fp4_moe_plugin.choices import AUTO, OPEN_OPTIONS, OPTIONS, SCALE_RULES
 from fp4_moe_plugin.errors import InputError, printable
 
 
@@ -24,7 +24,7 @@ def _options_help() -> str:
             """  --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'""",
         ]
     ]
-    for option, values in OPTIONS.items():
+    for option, values in (OPTIONS | OPEN_OPTIONS).items():
         paragraphs.append([f"{option}:", *(f"  {value:14}{meaning}" for value, meaning in values.items())])
     rules = [f"  {format:14}{', '.join(names)}" for format, names in SCALE_RULES.items()]
     paragraphs.append(["Scale rules, default first, which follow activations as in nvfp4:search:", *rules])
@@ -210,12 +210,28 @@ def bench(
     peers: Annotated[list[str] | None, Option(help="vLLM's --moe-backend names; on a CPU, llama.cpp.")] = None,
     llama_cpp: Annotated[Path | None, Option(envvar="GGML_LIB", help="The folder of llama.cpp's libraries.")] = None,
     wire: Annotated[bool, Option("--wire", help="Time quantizing and packing tokens, instead of the layer.")] = False,
+    gemm: Annotated[str, Option(help="The plugin's option of that name.")] = AUTO,
+    tiles: Annotated[str, Option(metavar="FILE", help="Time the plugin on tuned tiles.")] = AUTO,
+    tune: Annotated[Path | None, Option(metavar="FILE", help="Find the fastest tiles on this GPU instead.")] = None,
     as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
     """Time the plugin's MoE layer beside vLLM's own, or on a CPU beside llama.cpp's."""
-    from fp4_moe_plugin.bench.command import bench
+    from fp4_moe_plugin.bench.command import bench, tune_tiles
 
+    if tune is not None:
+        if peers or wire or plot or as_json or tiles != AUTO:
+            raise InputError("--tune writes its own file. Drop --peers, --wire, --tiles, --json and --plot.")
+        tune_tiles(
+            tune,
+            shapes=shape or (),
+            weights=weights,
+            activations=activations or (),
+            tokens=tokens or (),
+            skewed=routing == "skewed",
+            gemm=gemm,
+        )
+        return
     bench(
         shapes=shape or (),
         weights=weights,
@@ -225,6 +241,7 @@ def bench(
         tokens=tokens or (),
         skewed=routing == "skewed",
         wire=wire,
+        options={"gemm": gemm, "tiles": tiles},
         as_json=as_json,
         plot=plot,
     )

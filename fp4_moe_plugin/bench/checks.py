@@ -9,7 +9,7 @@ from fp4_moe_kernels import Activation, ExpertWeights, Fp4Experts
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, compare
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_plugin.bench.shapes import Routing
+from fp4_moe_plugin.bench.shapes import RouterOutput
 
 # What rounding the activations can cost, relative to the norm of the output.
 FP4_TOLERANCE = 0.35
@@ -21,7 +21,7 @@ _CHECKED_TOKENS = 8
 class Check:
     """One batch, and the reference's result for a few of its tokens under unquantized activations."""
 
-    def __init__(self, weights: ExpertWeights, activation: Activation, x: Tensor, routing: Routing) -> None:
+    def __init__(self, weights: ExpertWeights, activation: Activation, x: Tensor, routing: RouterOutput) -> None:
         self.weights = weights
         self.activation = activation
         self.x = x

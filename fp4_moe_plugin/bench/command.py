@@ -2,9 +2,10 @@
 
 import json
 import os
+import shlex
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +25,7 @@ _GPU_ACTIVATIONS = ("fp8", "bf16", "nvfp4")
 _CPU_SHAPES = ("granite-1b",)
 _CPU_TOKENS = (1, 8, 64, 512)
 _CPU_ACTIVATIONS = ("bf16", "nvfp4")
+_TUNED_TOKENS = tuple(2**power for power in range(14))
 _MOST_TOKENS = 2**20
 
 
@@ -37,10 +39,14 @@ def bench(
     tokens: Sequence[int],
     skewed: bool,
     wire: bool,
+    options: Mapping[str, str],
     as_json: bool,
     plot: Path | None,
 ) -> None:
-    """Empty lists take their defaults. If one of our layers fails, the rest are timed, and the exit status is 1."""
+    """Empty lists take their defaults. `options` are the plugin's, besides the activations.
+
+    If one of our layers fails, the rest are timed, and the exit status is 1.
+    """
     has_gpu = cpu.has_gpu()
     os.environ.update(cpu.LOOPBACK | ({} if has_gpu else cpu.ENVIRONMENT))  # before Triton and vLLM are imported
     from fp4_moe_plugin.bench.shapes import parse_shape
@@ -49,11 +55,9 @@ def bench(
 
     device = torch.device("cuda:0" if has_gpu else "cpu")
     chosen = {name: parse_shape(name, weights) for name in shapes or (_GPU_SHAPES if has_gpu else _CPU_SHAPES)}
-    tokens = sorted(set(tokens or (_GPU_TOKENS if has_gpu else _CPU_TOKENS)))
-    if not 0 < tokens[0] <= tokens[-1] <= _MOST_TOKENS:
-        raise InputError(f"--tokens takes numbers from 1 to {_MOST_TOKENS}.")
+    tokens = _token_counts(tokens or (_GPU_TOKENS if has_gpu else _CPU_TOKENS))
     activations = activations or (_GPU_ACTIVATIONS if has_gpu else _CPU_ACTIVATIONS)
-    formats = [Options(name).activations for name in dict.fromkeys(activations)]
+    formats = [Options(name, **options).activations for name in dict.fromkeys(activations)]
     if wire and "auto" in formats:
         raise InputError("--wire times one format at a time. Name it, instead of auto.")
     check_plot_path(plot)
@@ -97,7 +101,7 @@ def bench(
 
                 for group in groups:
                     label = f"{name} on {', '.join(group)}"
-                    collect(time_layers(name, shape, group, tokens, skewed, machine, device, ggml), label)
+                    collect(time_layers(name, shape, group, tokens, skewed, machine, device, ggml, options), label)
             if not as_json:
                 print(*shape_tables([timing for timing in timings if timing.shape == name]), sep="\n", file=results)
         if not as_json:
@@ -106,6 +110,44 @@ def bench(
         plot_timings(timings, title, plot)
     if failures:
         sys.exit(f"fp4-moe: figures are missing for {'; '.join(failures)}.")
+
+
+def tune_tiles(
+    path: Path,
+    *,
+    shapes: Sequence[str],
+    weights: str | None,
+    activations: Sequence[str],
+    tokens: Sequence[int],
+    skewed: bool,
+    gemm: str,
+) -> None:
+    from fp4_moe_plugin.bench.shapes import parse_shape
+    from fp4_moe_plugin.bench.tune import tune_layers
+    from fp4_moe_plugin.loading.options import Options
+
+    if not shapes or not activations or "auto" in activations:
+        raise InputError(
+            "--tune needs the layer that you serve: its --shape on one rank, and --activations by name. "
+            "fp4-moe check MODEL shows both."
+        )
+    chosen = {name: parse_shape(name, weights) for name in shapes}
+    options = [Options(name, gemm=gemm) for name in dict.fromkeys(activations)]
+    tokens = _token_counts(tokens or _TUNED_TOKENS)
+    if not cpu.has_gpu():
+        raise InputError("--tune times the GPU kernels, and there is no GPU here. The cpu backend has no tiles.")
+    device = torch.device("cuda:0")
+    for name, shape in chosen.items():
+        require_room(name, shape.weight_bytes, 1, device)
+    for line in tune_layers(path, chosen, options, tokens, skewed, device):
+        print(line, flush=True)
+    print(f"Serve with --additional-config {shlex.quote(json.dumps({'fp4_moe': {'tiles': str(path.absolute())}}))}")
+
+
+def _token_counts(tokens: Sequence[int]) -> list[int]:
+    if not 0 < min(tokens) <= max(tokens) <= _MOST_TOKENS:
+        raise InputError(f"--tokens takes numbers from 1 to {_MOST_TOKENS}.")
+    return sorted(set(tokens))
 
 
 def backend_groups(peers: Sequence[str], formats: Sequence[str], has_gpu: bool) -> list[list[str]]:

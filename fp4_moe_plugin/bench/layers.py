@@ -2,25 +2,24 @@
 
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fp4_moe_kernels import ExpertWeights
 from fp4_moe_kernels.target import target_of
 from fp4_moe_plugin.bench.checks import FP4_TOLERANCE, FP8_TOLERANCE, Check
 from fp4_moe_plugin.bench.ggml import Ggml
 from fp4_moe_plugin.bench.llama_cpp import LlamaCppLayers
 from fp4_moe_plugin.bench.memory import cold_copies
 from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, is_ours, note
-from fp4_moe_plugin.bench.shapes import Routing, Shape, random_tokens, routings
+from fp4_moe_plugin.bench.shapes import RouterOutput, Shape, random_tokens, routings
+from fp4_moe_plugin.bench.standalone import StandaloneLayer, moe_layer, warm_up
 from fp4_moe_plugin.bench.timing import Machine
 from fp4_moe_plugin.bench.turns import Step, microseconds_in_turns
 from fp4_moe_plugin.bench.weights import bench_weights
-from fp4_moe_plugin.serving.vllm.standalone import StandaloneLayer, moe_layer, warm_up
 
 
 class Contender(Protocol):
@@ -28,7 +27,7 @@ class Contender(Protocol):
 
     kernel: str
 
-    def checked_steps(self, check: Check, cases: Sequence[Routing]) -> list[Step]:
+    def checked_steps(self, check: Check, cases: Sequence[RouterOutput]) -> list[Step]:
         """Pass `check`, then give a call on its tokens for each routing and, within that, each copy."""
 
 
@@ -41,6 +40,7 @@ def time_layers(
     machine: Machine,
     device: torch.device,
     ggml: Ggml | None = None,
+    options: Mapping[str, str] | None = None,
 ) -> Iterator[Timing]:
     """Each timing as soon as it is taken. A peer that fails is left out with a note; a failure of ours is raised."""
     gc.collect()  # the layers of the last call are in reference cycles
@@ -70,7 +70,11 @@ def time_layers(
                     assert ggml is not None
                     contenders[backend] = stack.enter_context(closing(LlamaCppLayers(ggml, shape, weights, copies)))
                 else:
-                    contenders[backend] = _VllmLayers(stack, backend, shape, weights, copies, max(tokens))
+                    layers = [
+                        stack.enter_context(moe_layer(shape, weights, backend, max(tokens), options))
+                        for _ in range(copies)
+                    ]
+                    contenders[backend] = _VllmLayers(backend, layers, shape, max(tokens), device)
                 note(f"{name} on {backend}: kernel {contenders[backend].kernel}.")
         for count in tokens:
             if not contenders:
@@ -88,7 +92,7 @@ def time_layers(
                 yield Timing(name, backend, count, us, machine.floor_us(shape, cases))
 
 
-def _call(layer: StandaloneLayer, x: Tensor, routing: Routing) -> Tensor:
+def _call(layer: StandaloneLayer, x: Tensor, routing: RouterOutput) -> Tensor:
     """Some of vLLM's GPU backends cannot be timed without their top-k, so on a GPU every backend's time includes it."""
     if x.is_cuda:
         return layer.from_logits(x, routing.logits)
@@ -96,24 +100,24 @@ def _call(layer: StandaloneLayer, x: Tensor, routing: Routing) -> Tensor:
 
 
 class _VllmLayers:
-    """Ours or one of vLLM's backends, built and called through vLLM's MoE layer. They last as long as `stack`."""
+    """Ours or one of vLLM's backends, built and called through vLLM's MoE layer."""
 
     def __init__(
-        self, stack: ExitStack, backend: str, shape: Shape, weights: ExpertWeights, copies: int, max_tokens: int
+        self, backend: str, layers: Sequence[StandaloneLayer], shape: Shape, max_tokens: int, device: torch.device
     ) -> None:
         self.backend = backend
-        self.layers = [stack.enter_context(moe_layer(shape, weights, backend, max_tokens)) for _ in range(copies)]
+        self.layers = layers
         self.kernel = self.layers[0].kernel
         if not is_ours(backend):  # this also grows vLLM's workspace, which must not move under a CUDA graph
-            x = self._padded(random_tokens(shape, max_tokens, weights.device))
-            routing = routings(shape, max_tokens, False, weights.device)[0]
+            x = self._padded(random_tokens(shape, max_tokens, device))
+            routing = routings(shape, max_tokens, False, device)[0]
             warm_up(functools.partial(_call, self.layers[0], x, routing), max_tokens)
 
     def _padded(self, x: Tensor) -> Tensor:
         """Always a copy, since some backends write to their input."""
         return torch.nn.functional.pad(x, (0, self.layers[0].width - x.shape[1])).clone()
 
-    def checked_steps(self, check: Check, cases: Sequence[Routing]) -> list[Step]:
+    def checked_steps(self, check: Check, cases: Sequence[RouterOutput]) -> list[Step]:
         output = _call(self.layers[0], self._padded(check.x), check.routing)[:, : check.x.shape[1]]
         if is_ours(self.backend):
             experts = self.layers[0].experts.fp4_experts

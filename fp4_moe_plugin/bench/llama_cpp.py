@@ -17,7 +17,7 @@ from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.bench.checks import INT8_TOLERANCE, Check
 from fp4_moe_plugin.bench.ggml import F32, FP4_TYPES, I32, Ggml
 from fp4_moe_plugin.bench.report import LLAMA_CPP
-from fp4_moe_plugin.bench.shapes import Routing, Shape
+from fp4_moe_plugin.bench.shapes import RouterOutput, Shape
 from fp4_moe_plugin.bench.turns import Step
 
 _VALUES_IN_A_RECORD = {"mxfp4": 32, "nvfp4": 64}
@@ -86,7 +86,7 @@ class LlamaCppLayers:
     def close(self) -> None:
         self.resources.close()
 
-    def checked_steps(self, check: Check, cases: Sequence[Routing]) -> list[Step]:
+    def checked_steps(self, check: Check, cases: Sequence[RouterOutput]) -> list[Step]:
         # As in llama.cpp, the layers share their scratch memory, and their inputs and outputs are FP32.
         allocator = self.ggml.gallocr_new(self.plain_memory)
         self.resources.callback(self.ggml.gallocr_free, allocator)
@@ -97,7 +97,7 @@ class LlamaCppLayers:
         check.whole(LLAMA_CPP, self.ggml.read(graphs[0].output, check.x.shape), INT8_TOLERANCE)
         return [functools.partial(self._run, graph, case) for case in cases for graph in graphs]
 
-    def _run(self, graph: _Graph, routing: Routing) -> None:
+    def _run(self, graph: _Graph, routing: RouterOutput) -> None:
         self.ggml.write(graph.topk_weights, routing.weights)
         self.ggml.write(graph.topk_ids, routing.ids)
         if status := self.ggml.backend_graph_compute(self.backend, graph.handle):

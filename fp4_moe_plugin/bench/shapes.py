@@ -91,7 +91,7 @@ def random_tokens(shape: Shape, count: int, device: torch.device) -> Tensor:
     return torch.randn(count, shape.hidden, generator=generator, device=device).bfloat16()
 
 
-class Routing(NamedTuple):
+class RouterOutput(NamedTuple):
     """Some of vLLM's backends take the logits, and do their own top-k."""
 
     logits: Tensor
@@ -99,7 +99,7 @@ class Routing(NamedTuple):
     ids: Tensor
 
 
-def routings(shape: Shape, tokens: int, skewed: bool, device: torch.device) -> list[Routing]:
+def routings(shape: Shape, tokens: int, skewed: bool, device: torch.device) -> list[RouterOutput]:
     """Several, so that small batches read their weights from memory and not from the cache.
 
     Under even routing, experts differ mildly in popularity. Under skewed, it falls as 1 / rank.
@@ -115,5 +115,5 @@ def routings(shape: Shape, tokens: int, skewed: bool, device: torch.device) -> l
             logits = torch.randn(tokens, shape.experts, **options) + 0.25 * torch.randn(shape.experts, **options)
         ids = logits.topk(shape.top_k).indices
         logits = logits.scatter_add(1, ids, torch.ones_like(logits)).bfloat16()  # no tie survives rounding
-        cases.append(Routing(logits, logits.gather(1, ids).float().softmax(-1), ids.int()))
+        cases.append(RouterOutput(logits, logits.gather(1, ids).float().softmax(-1), ids.int()))
     return cases

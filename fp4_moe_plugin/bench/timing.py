@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_plugin.bench.shapes import Routing, Shape
+from fp4_moe_plugin.bench.shapes import RouterOutput, Shape
 
 _CPU_SECONDS = 0.5
 
@@ -62,7 +62,7 @@ class Machine:
         product_us = microseconds([lambda: matrix @ matrix], device)
         return cls(bytes_per_us=2 * source.nbytes / pass_us, flops_per_us=2 * side**3 / product_us)
 
-    def floor_us(self, shape: Shape, cases: Sequence[Routing]) -> float:
+    def floor_us(self, shape: Shape, cases: Sequence[RouterOutput]) -> float:
         """The larger of reading each routed expert once, and the arithmetic."""
         tokens = len(cases[0].ids)
         touched = statistics.mean(case.ids.unique().numel() for case in cases)

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -18,7 +19,9 @@ from fp4_moe_plugin.bench.checks import Check
 from fp4_moe_plugin.bench.report import note
 from fp4_moe_plugin.bench.shapes import Shape, random_tokens, routings
 from fp4_moe_plugin.bench.timing import microseconds
-from fp4_moe_plugin.loading.tile_file import TunedLayer, TunedShape, Winner
+from fp4_moe_plugin.bench.weights import bench_weights
+from fp4_moe_plugin.loading.options import Options
+from fp4_moe_plugin.loading.tile_file import TileFile, TunedLayer, TunedShape, Winner, gpu_name
 
 _LEAST_GAIN = 1.02  # two timings of one tile differ by about 1% on an H100
 
@@ -101,15 +104,7 @@ class Tuner:
                     yield replace(tile, split=split, group=default.group)
 
     def tuned_layer(self, results: Sequence[Result]) -> TunedLayer:
-        shape = TunedShape(
-            hidden=self.shape.hidden,
-            intermediate=self.shape.intermediate,
-            experts=self.shape.experts,
-            top_k=self.shape.top_k,
-            weights=self.weights.format,
-            activations=self.experts.activation_format.name,
-            kernel=self.experts.kernel,
-        )
+        shape = TunedShape.of(self.weights, self.shape.top_k, self.defaults.gemm)
         return TunedLayer(shape, tuple(winners(results)))
 
 
@@ -121,3 +116,30 @@ def winners(results: Sequence[Result]) -> Iterator[Winner]:
         if result.tiles is not None:
             least = max(below + 1, math.ceil(result.tokens * 2 / 3))
             yield Winner(least, min(above, result.tokens * 3 // 2), result.tiles)
+
+
+def tune_layers(
+    path: Path,
+    shapes: Mapping[str, Shape],
+    options: Sequence[Options],
+    tokens: Sequence[int],
+    skewed: bool,
+    device: torch.device,
+) -> Iterator[str]:
+    """A line for each result. The file is saved after each layer, and keeps the other layers that it holds."""
+    gpu = gpu_name(device)
+    file = TileFile.read(path, gpu) if path.exists() else TileFile(gpu)
+    file.write(path)  # so that a folder that cannot be written shows at once
+    for name, shape in shapes.items():
+        weights = bench_weights(shape, device)
+        for each in options:
+            tuner = Tuner(shape, weights, each.activations, each.gemm, skewed)
+            yield f"{name} with {each.activations} activations, on the {tuner.experts.kernel} kernel:"
+            results = []
+            for count in tokens:
+                result = tuner.tune(count)
+                results.append(result)
+                outcome = "are best" if result.tiles is None else f"lose to tuned tiles, {result.us:.1f} us"
+                yield f"{count:8} tokens: the defaults, {result.default_us:.1f} us, {outcome}"
+            file = file.with_layer(tuner.tuned_layer(results))
+            file.write(path)

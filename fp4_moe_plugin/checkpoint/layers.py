@@ -12,10 +12,10 @@ from fp4_moe_plugin.checkpoint.config import SUFFIXES, has_experts, is_gpt_oss, 
 from fp4_moe_plugin.checkpoint.dialects.base import Json, LayerKey, layer_key
 from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS, is_packed
 from fp4_moe_plugin.errors import CheckpointError, LayoutError
-from fp4_moe_plugin.loading.collector import LayerLayout
 
 Entry = tuple[ExpertName, StoredTensor]
 _MOST_EXPERTS = 2**16

@@ -10,10 +10,10 @@ from fp4_moe_plugin.checkpoint.dense import is_plain, other_tensors
 from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint, read_header
 from fp4_moe_plugin.checkpoint.layers import StoredLayer, find_layers
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.names import parse
 from fp4_moe_plugin.convert.inventory import Inventory
 from fp4_moe_plugin.convert.passthrough import outline_of
-from fp4_moe_plugin.loading.collector import LayerLayout
 
 
 @dataclass(frozen=True)

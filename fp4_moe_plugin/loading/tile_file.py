@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pydantic
+import torch
 
-from fp4_moe_kernels import Tiles
+from fp4_moe_kernels import ExpertWeights, Tiles
+from fp4_moe_kernels.gemm.base import GroupedGemm
 from fp4_moe_plugin.errors import InputError
 
 _MOST_BYTES = 2**20
@@ -24,6 +26,18 @@ class TunedShape:
     weights: str
     activations: str
     kernel: str
+
+    @classmethod
+    def of(cls, weights: ExpertWeights, top_k: int, gemm: GroupedGemm) -> "TunedShape":
+        return cls(
+            hidden=weights.hidden,
+            intermediate=weights.intermediate,
+            experts=weights.num_experts,
+            top_k=top_k,
+            weights=weights.format,
+            activations=gemm.input_format.name,
+            kernel=gemm.name,
+        )
 
     def __str__(self) -> str:
         return f"{self.sizes} ({self.weights} weights, {self.activations} activations, the {self.kernel} kernel)"
@@ -81,6 +95,11 @@ class TileFile:
     def with_layer(self, layer: TunedLayer) -> "TileFile":
         """It takes the place of what was tuned for its shape before."""
         return TileFile(self.gpu, (*(old for old in self.layers if old.shape != layer.shape), layer))
+
+
+def gpu_name(device: torch.device) -> str:
+    """Triton's interpreter runs its kernels on a CPU."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
 
 
 def read_tiles(path: Path, gpu: str, shape: TunedShape, num_ids: int) -> dict[range, Tiles]:

@@ -1,7 +1,7 @@
 """Weights to four bits without data: nearest rounding, and a search for each block's best scale."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch.nn.functional import embedding_bag
 from fp4_moe_kernels.formats.codes import E2M1, pack_nibbles
 from fp4_moe_kernels.formats.rows import Quantized, block_scales, element_multipliers
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format, get_format
-from fp4_moe_plugin.checkpoint.dialects.compressed_tensors import CompressedTensors
 
 # What weights are rounded with, by the name of the format that they get: NVFP4 has one global scale for a matrix.
 ROUNDING_FORMATS = {"nvfp4": get_format("nvfp4_static"), "mxfp4": get_format("mxfp4", "even")}
@@ -150,15 +149,3 @@ def round_expert(matrices: dict[str, Tensor], format: Format, searches: bool) ->
     *gate_up, down = matrices.values()
     rounded = round_group(gate_up, format, searches) + round_group([down], format, searches)
     return dict(zip(matrices, rounded, strict=True))
-
-
-def loading_quantizer(
-    device: torch.device, format: str = "nvfp4"
-) -> Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]:
-    """What the converter does by default, for an unquantized checkpoint that is served as it is."""
-
-    def quantize(matrices: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-        group = round_group([matrix.to(device) for matrix in matrices], ROUNDING_FORMATS[format], searches=True)
-        return [CompressedTensors().matrix_tensors(matrix) for matrix in group]
-
-    return quantize

@@ -64,7 +64,7 @@ def test_the_version_is_the_projects(cli):
 
 
 def test_the_list_of_options_is_what_the_server_and_the_kernels_have():
-    assert list(choices.OPTIONS) == [field.name for field in dataclasses.fields(Options)]
+    assert [*choices.OPTIONS, *choices.OPEN_OPTIONS] == [field.name for field in dataclasses.fields(Options)]
     assert list(choices.OPTIONS["activations"]) == list(spec.FORMATS)
     assert (choices.AUTO, *choices.OPTIONS["backend"]) == BACKENDS
     assert (choices.AUTO, *choices.OPTIONS["gemm"]) == GEMMS

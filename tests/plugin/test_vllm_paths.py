@@ -7,11 +7,13 @@ from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
-from fp4_moe_plugin.loading.collector import Collector, Share
+from fp4_moe_plugin.loading.collector import Collector
+from fp4_moe_plugin.loading.share import Share
 from support import oracle, vllm_paths
 from support.cases import make_batch
 from support.checkpoints import edited
 from support.engine import load_error
+from support.families import experts_of, make_family
 
 pytestmark = pytest.mark.xdist_group("cuda_platform")
 ON_CPU = {"options": {"activations": "bf16"}}
@@ -116,3 +118,46 @@ def test_static_scales_need_not_reach_a_load_balancers_spare_copies(tiny):
         place = name.expert + 8 if name.expert < 2 else name.expert
         collector.add(name.projection.removesuffix("_proj"), place, name.suffix, stored.read())
     torch.testing.assert_close(collector.finish(static=True).input_scales, model.weights[0].input_scales)
+
+
+def test_on_one_rank_vllm_adds_no_operation_to_the_experts_own(cuda_engine, tiny):
+    model = tiny("modelopt")
+    batch = make_batch(model.weights[0], 3)
+    through_vllm, direct = cuda_engine(vllm_paths.operations_of_a_forward_pass, model.folder, batch)
+    assert direct
+    assert through_vllm == direct
+
+
+@pytest.mark.parametrize(("family", "top_k"), [("qwen3_moe", 2), ("llama4_text", 1)])
+def test_vllms_modular_kernel_gives_the_same_bytes(cuda_engine, tmp_path, family, top_k):
+    """Llama 4's router weights scale the input, which must happen once."""
+    layers = [load_experts(tmp_path, index, "bf16") for index in experts_of(make_family(tmp_path, family))]
+    x, topk_weights, topk_ids = make_batch(layers[0], 5, top_k)
+    batch = (x, topk_weights / 3, topk_ids)  # a lone weight would be 1
+    outputs = cuda_engine(vllm_paths.outputs_through_the_modular_kernel, tmp_path, batch, ON_CPU)
+    for got, experts in zip(outputs, layers, strict=True):
+        assert torch.equal(got, experts(*batch))
+
+
+def test_tokens_are_gathered_wherever_vllms_own_kernels_gather_them(cuda_engine):
+    settings = [
+        {"dp_size": dp_size, "pcp_size": pcp_size, "use_ep": use_ep}
+        for dp_size in (1, 2)
+        for pcp_size in (1, 2)
+        for use_ep in (False, True)
+    ]
+    settings.append({"sp_size": 2, "use_ep": True})
+    ours, theirs = zip(*cuda_engine(vllm_paths.ours_and_vllms_gathering, settings), strict=True)
+    assert ours == theirs
+    assert set(ours) == {False, True}
+
+
+def test_we_ask_each_config_that_could_claim_an_fp4_checkpoint_in_vllms_order(cuda_engine):
+    """When vLLM adds one, it belongs either in `OVERRIDING_CONFIGS` or here."""
+    for_integers = {"auto_gptq", "gptq", "gptq_marlin", "auto_awq", "awq", "awq_marlin", "modelopt_int8"}
+    for_fp8 = {"modelopt"}
+    only_when_named = {"moe_wna16", "humming"}
+    for_a_refused_family = {"inkling2"}
+    irrelevant = for_integers | for_fp8 | only_when_named | for_a_refused_family
+    ours, vllms = cuda_engine(vllm_paths.overriding_configs)
+    assert ours == [name for name in vllms if name not in irrelevant]

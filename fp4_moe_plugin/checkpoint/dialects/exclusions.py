@@ -7,12 +7,9 @@ Transformers' model, whose names may differ again (`block_sparse_moe.gate` is `m
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.patterns import matches
-
-if TYPE_CHECKING:
-    from fp4_moe_plugin.loading.collector import LayerLayout
 
 _TRANSFORMERS_SPELLING = ("gate_proj", "up_proj", "down_proj")
 
@@ -26,8 +23,8 @@ class Modules:
     """
 
     kept: list[str]
-    converted: list["LayerLayout"]
-    skipped: list["LayerLayout"]
+    converted: list[LayerLayout]
+    skipped: list[LayerLayout]
 
 
 def names_to_ignore(modules: Modules, model_type: str) -> list[str]:
@@ -48,7 +45,7 @@ def patterns_to_exclude(modules: Modules, model_type: str) -> list[str]:
     return sorted(stored | {pattern for pattern in others if not any(matches(pattern, name) for name in quantized)})
 
 
-def _first_experts(layouts: list["LayerLayout"]) -> list[str]:
+def _first_experts(layouts: list[LayerLayout]) -> list[str]:
     return [layout.label(projection, 0, "").rstrip(".") for layout in layouts for projection in layout.projections]
 
 
@@ -81,7 +78,7 @@ def _in_transformers(modules: Modules, model_type: str) -> Modules:
     """The same modules, under the names that they have in Transformers' model."""
     rename = _renaming(model_type)
 
-    def renamed(layout: "LayerLayout") -> "LayerLayout":
+    def renamed(layout: LayerLayout) -> LayerLayout:
         name = rename(f"{layout.name}.0").removesuffix(".0")
         return layout if name == layout.name else replace(layout, name=name, spelling=_TRANSFORMERS_SPELLING)
 

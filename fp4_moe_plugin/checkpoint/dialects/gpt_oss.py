@@ -1,7 +1,7 @@
 """gpt-oss: MXFP4 weights alone, all experts in one tensor, with gate and up rows alternating."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,9 +9,7 @@ from torch import Tensor
 from fp4_moe_plugin.checkpoint.dialects.base import Json, Meaning, Role, Scheme, Schemes, method_of
 from fp4_moe_plugin.checkpoint.dialects.exclusions import names_to_ignore
 from fp4_moe_plugin.checkpoint.dialects.writable import Contents, ConvertedExpert, WritableDialect
-
-if TYPE_CHECKING:
-    from fp4_moe_plugin.loading.collector import LayerLayout
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 
 _BYTES_PER_BLOCK = 16
 _PROJECTIONS_IN = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
@@ -34,7 +32,7 @@ class GptOss(WritableDialect):
         kept = names_to_ignore(contents.modules, contents.model_type)
         return {"quant_method": "mxfp4", "modules_to_not_convert": kept}
 
-    def expert_tensors(self, layout: "LayerLayout", expert: int, converted: ConvertedExpert) -> dict[str, Tensor]:
+    def expert_tensors(self, layout: LayerLayout, expert: int, converted: ConvertedExpert) -> dict[str, Tensor]:
         """This expert's slice of each tensor that all experts share."""
         named = {}
         for stored, projections in _PROJECTIONS_IN.items():
@@ -46,7 +44,7 @@ class GptOss(WritableDialect):
             named[f"{prefix}_bias"] = _alternate_rows([converted.biases[projection] for projection in projections])
         return named
 
-    def layer_outline(self, layout: "LayerLayout", sample: ConvertedExpert) -> dict[str, Tensor]:
+    def layer_outline(self, layout: LayerLayout, sample: ConvertedExpert) -> dict[str, Tensor]:
         slices = self.expert_tensors(layout, 0, sample)
         return {name: tensor.expand(layout.num_experts, *tensor.shape) for name, tensor in slices.items()}
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,9 +10,7 @@ from torch import Tensor
 from fp4_moe_kernels import Quantized
 from fp4_moe_plugin.checkpoint.dialects.base import Dialect, Json, Role
 from fp4_moe_plugin.checkpoint.dialects.exclusions import Modules
-
-if TYPE_CHECKING:
-    from fp4_moe_plugin.loading.collector import LayerLayout
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 
 # An FP8 KV cache with one fixed scale, as both compressed-tensors and ModelOpt declare it.
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -63,7 +61,7 @@ class WritableDialect(Dialect):
         """A source's setting `key: cache` as settings of this dialect, or None if it has no such settings."""
         return None
 
-    def expert_tensors(self, layout: "LayerLayout", expert: int, converted: ConvertedExpert) -> dict[str, Tensor]:
+    def expert_tensors(self, layout: LayerLayout, expert: int, converted: ConvertedExpert) -> dict[str, Tensor]:
         """One expert's tensors, by their names in the checkpoint."""
         named: dict[str, Tensor] = {}
         for projection, matrix in converted.weights.items():
@@ -73,7 +71,7 @@ class WritableDialect(Dialect):
             named |= {layout.label(projection, expert, suffix): tensor for suffix, tensor in tensors.items()}
         return named
 
-    def layer_outline(self, layout: "LayerLayout", sample: ConvertedExpert) -> dict[str, Tensor]:
+    def layer_outline(self, layout: LayerLayout, sample: ConvertedExpert) -> dict[str, Tensor]:
         """The names, shapes and types of a layer's tensors, given one expert on the meta device."""
         first = self.expert_tensors(layout, 0, sample)
         return {

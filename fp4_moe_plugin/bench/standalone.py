@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -95,15 +95,17 @@ def start_single_rank(device: torch.device) -> tempfile.TemporaryDirectory[str]:
 
 
 @contextmanager
-def moe_layer(shape: Shape, weights: ExpertWeights, backend: str, max_tokens: int) -> Iterator[StandaloneLayer]:
-    """`backend` is `fp4_moe-<activations>` or one of vLLM's."""
+def moe_layer(
+    shape: Shape, weights: ExpertWeights, backend: str, max_tokens: int, options: Mapping[str, str] | None = None
+) -> Iterator[StandaloneLayer]:
+    """`backend` is `fp4_moe-<activations>` or one of vLLM's. `options` are the plugin's other ones."""
     start_single_rank(weights.device)
     config = VllmConfig()
     is_ours = backend.startswith("fp4_moe-")
     config.scheduler_config.max_num_batched_tokens = max_tokens
     config.compilation_config.max_cudagraph_capture_size = _LARGEST_GRAPH  # some backends tune for graphs only if set
     if is_ours:
-        config.additional_config = {"fp4_moe": {"activations": backend.removeprefix("fp4_moe-")}}
+        config.additional_config = {"fp4_moe": {"activations": backend.removeprefix("fp4_moe-"), **(options or {})}}
         quantization = Fp4MoeConfig({"quant_method": "mxfp4"} if shape.is_gpt_oss else MODELOPT)
         quantization.maybe_update_config("", AutoConfig.for_model("gpt_oss" if shape.is_gpt_oss else "qwen3_moe"))
     else:
@@ -115,9 +117,16 @@ def moe_layer(shape: Shape, weights: ExpertWeights, backend: str, max_tokens: in
         with set_default_torch_dtype(torch.bfloat16):
             with weights.device:
                 runner = FusedMoEFactory(
-                    shape.experts, shape.top_k, shape.hidden, shape.intermediate, params_dtype=torch.bfloat16,
-                    quant_config=quantization, prefix=_PREFIX, **form, **names,
-                )  # fmt: skip
+                    shape.experts,
+                    shape.top_k,
+                    shape.hidden,
+                    shape.intermediate,
+                    params_dtype=torch.bfloat16,
+                    quant_config=quantization,
+                    prefix=_PREFIX,
+                    **form,
+                    **names,
+                )
             layer = runner.routed_experts
             if shape.is_gpt_oss:
                 _load_gpt_oss(layer, weights, is_ours)
@@ -137,7 +146,13 @@ def _load_gpt_oss(layer: Any, weights: ExpertWeights, is_ours: bool) -> None:
         for field, suffix, name in (("codes", "blocks", "weight"), ("scales", "scales", "weight_scale"), ("bias",) * 3):
             tensor = torch.stack([getattr(part, field) for part in parts], 2).flatten(1, 2)
             if is_ours:
-                deliver_stacked(layer.quant_method.takeover, f"{_PREFIX}.{stored}_{suffix}", tensor, False, True)
+                deliver_stacked(
+                    layer.quant_method.takeover,
+                    f"{_PREFIX}.{stored}_{suffix}",
+                    tensor,
+                    transposed=False,
+                    interleaved=True,
+                )
             else:
                 parameter = getattr(layer, f"{stem}_{name}")
                 parameter.weight_loader(parameter, tensor, f"{stem}_{name}", shard_id=None, expert_id=None)
