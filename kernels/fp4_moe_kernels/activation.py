@@ -35,6 +35,7 @@ class Activation:
             raise ValueError("The silu_step activation needs limit.")
 
     def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
+        """Element by element. `gate` is shaped like `up`, or None if not gated."""
         if gate is None:
             return self._curve(up)
         if self.limit is not None:
@@ -43,19 +44,19 @@ class Activation:
             up = self.up_cap * torch.tanh(up / self.up_cap)
         return self._curve(gate) * (up + self.beta)
 
-    def _curve(self, g: Tensor) -> Tensor:
+    def _curve(self, x: Tensor) -> Tensor:
         if self.function == "silu_step":
-            return functional.silu(g).clamp(max=self.limit)
+            return functional.silu(x).clamp(max=self.limit)
         if self.limit is not None:
-            g = g.clamp(max=self.limit)
+            x = x.clamp(max=self.limit)
         if self.function == "silu":
-            return g * torch.sigmoid(self.alpha * g)
+            return x * torch.sigmoid(self.alpha * x)
         if self.function == "relu2":
-            return g.relu().square()
+            return x.relu().square()
         if self.function == "situ":
             assert self.gate_cap is not None
-            return self.gate_cap * torch.tanh(g / self.gate_cap) * torch.sigmoid(g)
-        return functional.gelu(g, approximate="tanh" if self.function == "gelu_tanh" else "none")
+            return self.gate_cap * torch.tanh(x / self.gate_cap) * torch.sigmoid(x)
+        return functional.gelu(x, approximate="tanh" if self.function == "gelu_tanh" else "none")
 
 
 SWIGLU = Activation()

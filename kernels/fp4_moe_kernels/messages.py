@@ -97,4 +97,4 @@ def unpack_into(format: TokenFormat, messages: Tensor, out: Quantized, places: T
     if out.scales is not None and q.scales is not None:
         layout, flat = format.layout, out.scales.view(-1)
         flat.view(-1, layout.band * layout.width)[scale_rows // layout.band] = 0
-        flat[layout.row_offsets(scale_rows)[:, : layout.blocks]] = q.scales
+        flat[layout.offsets_of_rows(scale_rows)[:, : layout.blocks]] = q.scales

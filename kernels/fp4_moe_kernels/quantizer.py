@@ -13,6 +13,8 @@ from fp4_moe_kernels.formats.spec import Format, get_format, round_up
 from fp4_moe_kernels.ops.quantize import quantize_triton
 from fp4_moe_kernels.target import launching_on, target_of, uses_triton
 
+_COLUMN_MULTIPLES = {"e4m3": 8, "e8m0": 32, "": 1}  # by block scale. NVFP4 fills half a block with zeros
+
 
 def quantize(
     x: Tensor,
@@ -40,33 +42,35 @@ def quantize(
         raise ValueError("bf16 means unquantized. Use nvfp4, mxfp4, mxfp8 or fp8.")
     if x.ndim != 2 or not x.shape[1] or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise ValueError(f"Expected a BF16, FP16 or FP32 matrix [rows, columns], not {x.dtype} {list(x.shape)}.")
-    multiple = {"e4m3": 8, "e8m0": 32, "": 1}[spec.scale]
+    multiple = _COLUMN_MULTIPLES[spec.scale]
     if x.shape[1] % multiple:
         raise ValueError(f"{format} needs a multiple of {multiple} columns, not {x.shape[1]}. Pad the rows.")
     width = round_up(x.shape[1], spec.block or 1) if padded_columns is None else padded_columns
     if width < x.shape[1] or width % (spec.block or 1):
         raise ValueError(f"padded_columns must be a multiple of {spec.block or 1} from {x.shape[1]} up, not {width}.")
-    multiplier, target = static_multiplier(spec, global_scale, x.device), target_of(x.device, backend)
+    multiplier = static_multiplier(spec, global_scale, x.device)
+    target = target_of(x.device, backend)
     scale_layout = ScaleLayout(layout, width // spec.block if spec.block else 0)
     if uses_triton(backend, target):
         with launching_on(x.device):
             return quantize_triton(x, spec, multiplier, width, scale_layout, target.features)
-    q = quantize_torch(pad(x.detach(), (0, width - x.shape[1])), spec, multiplier)
-    return (
-        q if q.scales is None or layout == "rows" else replace(q, scales=scale_layout.arrange(q.scales), layout=layout)
-    )
+    rows = quantize_torch(pad(x.detach(), (0, width - x.shape[1])), spec, multiplier)
+    if rows.scales is None or layout == "rows":
+        return rows
+    return replace(rows, scales=scale_layout.arrange(rows.scales), layout=layout)
 
 
 def static_multiplier(format: Format, value: float | Tensor | None, device: torch.device) -> Tensor | None:
-    """G as an FP32 scalar for `nvfp4_static`, where it defaults to 1; None for every other format."""
+    """The global scale as an FP32 scalar for `nvfp4_static`, where it defaults to 1; None for every other format."""
     if format.row_scale != "static":
         if value is not None:
             raise ValueError(f"{format.name} has no global scale. Leave global_scale out, or use nvfp4_static.")
         return None
-    if value is None or isinstance(value, float | int):  # filled on the device, so that a graph can capture it
-        value = 1.0 if value is None else value
-        if FP32_LEAST_NORMAL <= value <= FP32_MAX:
-            return torch.full((), value, dtype=torch.float32, device=device)
+    if value is None:
+        value = 1.0
+    if isinstance(value, float | int) and FP32_LEAST_NORMAL <= value <= FP32_MAX:
+        # Filled on the device, so that a graph can capture it.
+        return torch.full((), value, dtype=torch.float32, device=device)
     scale = torch.as_tensor(value, dtype=torch.float32)
     # Reading a value that is already on the GPU would stall the stream, so only its size is checked.
     if scale.numel() != 1 or (scale.is_cpu and not FP32_LEAST_NORMAL <= scale.item() < torch.inf):

@@ -24,24 +24,28 @@ def random_weights(
     device = generator.device
 
     def draw(low: int, high: int, *shape: int) -> Tensor:
+        """uint8 [experts, *shape], from `low` up to but not including `high`."""
         size = (num_experts, *shape)
         return torch.randint(low, high, size, generator=generator, dtype=torch.uint8, device=device)
 
-    def projection(n: int, k: int) -> Projection:
-        codes, blocks = draw(0, 256, n, k // 2), k // FORMATS[format].block
-        step = 1 / (3 * math.sqrt(k))  # a random code is about 3 in size
-        if format == "nvfp4":
-            scales, global_scales = draw(104, 127, n, blocks), draw(64, 192).float() * (step / 200 / 128)
+    def projection(outputs: int, inputs: int) -> Projection:
+        codes = draw(0, 256, outputs, inputs // 2)
+        blocks = inputs // FORMATS[format].block
+        scale = 1 / (3 * math.sqrt(inputs))  # that gives a unit norm, since a random code is about 3 in size
+        if format == "nvfp4":  # block scales of about 200, and global scales that make up the rest
+            scales = draw(104, 127, outputs, blocks)
+            global_scales = draw(64, 192).float() * (scale / 200 / 128)
         else:
-            top = 128 + round(math.log2(step))
-            scales, global_scales = draw(top - 3, top + 1, n, blocks), draw(1, 2).float()
-        biases = None if bias is None else (draw(0, 256, n).float() / 256 - 0.5).to(bias)
+            top = 128 + round(math.log2(scale))
+            scales = draw(top - 3, top + 1, outputs, blocks)
+            global_scales = draw(1, 2).float()
+        biases = None if bias is None else (draw(0, 256, outputs).float() / 256 - 0.5).to(bias)
         return Projection(codes, scales, global_scales, biases)
 
     return ExpertWeights(
-        format,
-        projection(intermediate, hidden) if gated else None,
-        projection(intermediate, hidden),
-        projection(hidden, intermediate),
-        None if input_scales is None else torch.tensor(input_scales, dtype=torch.float32, device=device),
+        format=format,
+        gate=projection(intermediate, hidden) if gated else None,
+        up=projection(intermediate, hidden),
+        down=projection(hidden, intermediate),
+        input_scales=None if input_scales is None else torch.tensor(input_scales, dtype=torch.float32, device=device),
     )

@@ -152,7 +152,9 @@ def test_nan_rows_and_dirty_memory_leave_real_rows_alone(activations, dtype):
     layer = build(weights, activations, SWIGLU_OAI)
     clean = layer(x, gates, ids, None)
     layer(torch.full((40, 144), torch.nan, dtype=dtype), *make_batch(weights, 40)[1:], None)
-    x[5], x[6, 143], x[7, 0] = torch.nan, torch.nan, torch.inf
+    x[5] = torch.nan
+    x[6, 143] = torch.nan
+    x[7, 0] = torch.inf
     dirty = layer(x, gates, ids, None)
     assert torch.equal(dirty[:5], clean[:5])
     assert dirty[5:].isnan().all()
@@ -228,7 +230,8 @@ def test_strided_inputs():
 def test_experts_permuted_in_place_give_the_same_bytes():
     weights = make_weights(bias=torch.bfloat16)
     x, gates, ids = make_batch(weights, 40, top_k=4, dtype=torch.float32)
-    layer, order = build(weights, "nvfp4"), torch.tensor([2, 0, 3, 1])
+    layer = build(weights, "nvfp4")
+    order = torch.tensor([2, 0, 3, 1])
     before = layer(x, gates, ids, None)
     for parameter in layer.parameters():
         assert parameter.is_contiguous()
@@ -239,7 +242,8 @@ def test_experts_permuted_in_place_give_the_same_bytes():
 @pytest.mark.parametrize("assign", [False, True])
 def test_new_weights_take_effect_and_leave_a_copy_alone(assign):
     new_weights = replace(make_weights(seed=1), input_scales=torch.tensor([100.0, 90.0]))
-    experts, other = Fp4Experts(make_weights(), "nvfp4_static"), Fp4Experts(new_weights, "nvfp4_static")
+    experts = Fp4Experts(make_weights(), "nvfp4_static")
+    other = Fp4Experts(new_weights, "nvfp4_static")
     batch = make_batch(new_weights, 3)
     before = experts(*batch)
     twin = copy.deepcopy(experts)

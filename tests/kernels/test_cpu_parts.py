@@ -46,10 +46,13 @@ def assert_same_numbers(got, want):
 
 
 def assert_quantized_like_the_reference(x, name, global_scale=37.3):
-    format, global_scale = get_format(name), torch.tensor(global_scale)
+    format = get_format(name)
+    global_scale = torch.tensor(global_scale)
     want = quantize_torch(x, format, global_scale if format.row_scale == "static" else None)
-    elements, width = x.float().clone(), x.shape[1]
-    scales, row_scales = torch.empty(len(x), width // 16), torch.empty(len(x))
+    elements = x.float().clone()
+    width = x.shape[1]
+    scales = torch.empty(len(x), width // 16)
+    row_scales = torch.empty(len(x))
     quantize_rows(Quantizer.of(format), np.float32(global_scale), elements.numpy(), scales.numpy(), row_scales.numpy())
 
     codes = unpack_nibbles(want.data) if format.element.bits == 4 else want.data
@@ -85,7 +88,8 @@ def test_the_quantizer_is_bit_equal_on_every_pattern(name, dtype):
 )
 def test_the_quantizer_is_bit_equal_on_rows_of_any_size(name, blocks, exponent, global_exponent, seed):
     x = torch.randn(64, 16 * blocks, generator=torch.Generator().manual_seed(seed)) ** 3 * 2.0**exponent
-    x[0], x[1, :16] = 0, 0
+    x[0] = 0
+    x[1, :16] = 0
     assert_quantized_like_the_reference(x, name, 1.7 * 2.0**global_exponent)
 
 
@@ -168,7 +172,9 @@ class Machine:
     """A clock, and a kernel of one millisecond that stalls when it takes more threads than there are free cores."""
 
     def __init__(self, free_cores):
-        self.now, self.free_cores, self.teams = 0.0, free_cores, []
+        self.now = 0.0
+        self.free_cores = free_cores
+        self.teams = []
 
     def kernel(self, threads):
         self.teams.append(threads)

@@ -14,17 +14,22 @@ from fp4_moe_kernels import (
 from fp4_moe_kernels.formats.layouts import ScaleLayout
 from support.cases import assert_same_bytes, poisoned_memory, vectors
 
-LAYOUT, ROWS = vectors("layout"), vectors("quantize")
+LAYOUT = vectors("layout")
+ROWS = vectors("quantize")
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
 @pytest.mark.parametrize("case", sorted(key.removesuffix(".shape") for key in LAYOUT if key.endswith(".shape")))
 def test_nvmath_vectors(case):
-    format, axis = case.split(".")[1], int(case.split(".")[2].removeprefix("axis"))
-    shape, index, want = tuple(LAYOUT[f"{case}.shape"].tolist()), LAYOUT[f"{case}.index"], LAYOUT[f"{case}.offset"]
+    format = case.split(".")[1]
+    axis = int(case.split(".")[2].removeprefix("axis"))
+    shape = tuple(LAYOUT[f"{case}.shape"].tolist())
+    index = LAYOUT[f"{case}.index"]
+    want = LAYOUT[f"{case}.offset"]
     assert get_block_scale_offset(tuple(index), shape, format, axis=axis).tolist() == want.tolist()
     assert get_block_scale_offset(index[:, 7].tolist(), shape, format, axis=len(shape) + axis) == want[7].item()
-    scales, flat = LAYOUT[f"{case}.scales"], LAYOUT[f"{case}.flat"]
+    scales = LAYOUT[f"{case}.scales"]
+    flat = LAYOUT[f"{case}.flat"]
     assert torch.equal(to_block_scale(scales, shape, format, axis=axis), flat)
     block = 16 if format == "nvfp4" else 32
     assert torch.equal(expand_block_scale(flat, shape, format, axis=axis), scales.repeat_interleave(block, axis))
@@ -67,7 +72,8 @@ def test_bad_offsets_are_explained(index, operand, format, axis, message):
 
 
 def test_to_block_scale_checks_types_and_fills_out():
-    scales, out = torch.ones(128, 4).to(torch.float8_e4m3fn), torch.zeros(512, dtype=torch.float8_e4m3fn)
+    scales = torch.ones(128, 4).to(torch.float8_e4m3fn)
+    out = torch.zeros(512, dtype=torch.float8_e4m3fn)
     assert to_block_scale(scales, (128, 64), "nvfp4", axis=-1, out=out) is out
     assert out.float().eq(1).all()
     with pytest.raises(TypeError):
@@ -103,7 +109,8 @@ def test_padded_grouped_and_preshuffled_vectors():
 
 @BACKENDS
 def test_the_quantizer_writes_the_interleaved_vectors(device, backend):
-    x, scale = ROWS["x"].to(device), ROWS["nvfp4_calibrated.G"]
+    x = ROWS["x"].to(device)
+    scale = ROWS["nvfp4_calibrated.G"]
     with poisoned_memory():
         nvfp4 = quantize(x, "nvfp4", global_scale=scale, layout="interleaved", backend=backend)
         mxfp8 = quantize(x, "mxfp8", layout="interleaved", backend=backend)

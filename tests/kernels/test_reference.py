@@ -46,7 +46,8 @@ def test_any_size_and_routing(blocks, tokens, activations, gated, seed):
 
 
 def test_activations_follow_their_formulas():
-    g, u = torch.linspace(-30, 30, 61), torch.linspace(25, -25, 61)
+    g = torch.linspace(-30, 30, 61)
+    u = torch.linspace(25, -25, 61)
     for activation, want in {
         SWIGLU: functional.silu(g) * u,
         Activation(limit=10.0): functional.silu(g.clamp(max=10)) * u.clamp(-10, 10),
@@ -82,7 +83,8 @@ def test_small_and_large_rows_lose_the_same_share(activations):
 
 def test_only_routed_experts_are_decoded(monkeypatch):
     weights = make_weights(experts=8)
-    experts, decoded = Reference(weights), []
+    experts = Reference(weights)
+    decoded = []
     decode = reference.Linear.decode
     monkeypatch.setattr(reference.Linear, "decode", lambda self, e: decoded.append(e) or decode(self, e))
     experts(*make_batch(weights, 2)[:2], torch.tensor([[5, 2], [-1, 5]]))
@@ -91,7 +93,8 @@ def test_only_routed_experts_are_decoded(monkeypatch):
 
 def test_a_batch_in_chunks_gives_the_same_bytes(monkeypatch):
     weights = make_weights()
-    experts, batch = Reference(weights, "nvfp4", batch_invariant=True), make_batch(weights, 258)
+    experts = Reference(weights, "nvfp4", batch_invariant=True)
+    batch = make_batch(weights, 258)
     whole = experts(*batch)
     monkeypatch.setattr(reference, "_CHUNK_VALUES", 1)
     assert torch.equal(experts(*batch), whole)

@@ -35,7 +35,8 @@ def shuffle_bytes(builder, table, indices):
 
 def add_dots_of_four(builder, sums, unsigned, signed):
     lanes = sums.type.count
-    narrow, wide = ir.VectorType(I8, 4 * lanes), ir.VectorType(I32, 4 * lanes)
+    narrow = ir.VectorType(I8, 4 * lanes)
+    wide = ir.VectorType(I32, 4 * lanes)
     left = builder.zext(builder.bitcast(unsigned, narrow), wide)
     products = builder.mul(left, builder.sext(builder.bitcast(signed, narrow), wide))
     for byte in range(4):

@@ -33,7 +33,7 @@ class Layer(nn.Module, ABC):
     @property
     @abstractmethod
     def input_scale(self) -> Tensor | None:
-        """The static encode multiplier G of the tokens, if their format has one."""
+        """The global scale that tokens are quantized with: an FP32 scalar for `nvfp4_static`, and otherwise None."""
 
     @abstractmethod
     def forward(
@@ -54,9 +54,9 @@ class Layer(nn.Module, ABC):
 
 
 def local_experts(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Tensor:
-    """Each id's expert on this rank, or -1."""
+    """int64, shaped like `topk_ids`: each id's expert on this rank, or -1."""
     ids = topk_ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
-        ids = expert_map[ids * known].long().masked_fill_(~known, -1)
+        ids = expert_map[ids.where(known, 0)].long().masked_fill_(~known, -1)
     return ids.masked_fill((ids < 0) | (ids >= num_experts), -1)

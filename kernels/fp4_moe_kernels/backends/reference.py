@@ -50,7 +50,7 @@ class Linear(nn.Module):
         """Each row of FP32 x [pairs, inputs] against its expert, as [pairs, outputs]. Expert -1 gives zeros."""
         y = x.new_zeros(len(x), self.codes.shape[1])
         for expert in experts[experts >= 0].unique().tolist():
-            (rows,) = (experts == expert).nonzero(as_tuple=True)
+            rows = (experts == expert).nonzero().flatten()
             sums = x[rows].to(self.sum_type) @ self.decode(expert).to(self.sum_type).T
             result = sums.float() * self.global_scales[expert]
             y[rows] = result if self.bias is None else result + self.bias[expert]
@@ -76,7 +76,9 @@ class ReferenceLayer(Layer):
         sum_type = torch.float64 if batch_invariant else torch.float32
 
         def linear(projection: Projection) -> Linear:
-            return Linear(projection, FORMATS[weights.format], activations.name == "fp8", sum_type)
+            return Linear(
+                projection, FORMATS[weights.format], rounds_to_fp8=activations.name == "fp8", sum_type=sum_type
+            )
 
         self.gate = None if weights.gate is None else linear(weights.gate)
         self.up = linear(weights.up)
@@ -90,6 +92,7 @@ class ReferenceLayer(Layer):
         return self.first_scale
 
     def _quantized(self, x: Tensor, global_scale: Tensor | None) -> Tensor:
+        """FP32, shaped like x: what is left of its values in the activations' format."""
         if self.activations.element is None:
             return x.float()
         return quantize_torch(x, self.activations, global_scale).dequantize()[:, : x.shape[1]]

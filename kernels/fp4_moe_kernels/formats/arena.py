@@ -34,27 +34,34 @@ class ScaleArena:
 
     @property
     def offset(self) -> int:
-        """Of the arena in the allocation."""
+        """The byte of the allocation at which the arena begins."""
         return self.message_capacity * self.format.msg_size
 
     @property
     def size(self) -> int:
-        return self.num_experts * self.rows_per_expert * self.layout.width if self.message_capacity else 0
+        """In bytes."""
+        if not self.message_capacity:
+            return 0
+        return self.num_experts * self.rows_per_expert * self.layout.width
 
     def scatter_row_scales(
         self, allocation: Tensor, messages: Tensor, local_experts: Tensor, final_rows: Tensor
     ) -> None:
         """Write each message's scales at its row within its expert, counted across all senders.
 
-        `allocation` is the receiver's flat uint8 buffer. Unused rows are left alone, and the messages keep
-        their scales. The one-sided exchange does the same inside its sending kernel.
+        allocation: the receiver's flat uint8 buffer.
+        messages: uint8 [n, msg_size]. local_experts, final_rows: integers [n].
+
+        Unused rows are left alone, and the messages keep their scales. The one-sided exchange does the same inside
+        its sending kernel.
         """
         if not self.message_capacity:
             return
         fits = (final_rows >= 0) & (final_rows < self.rows_per_expert)
         if not (fits & (local_experts >= 0) & (local_experts < self.num_experts)).all():
             raise ValueError(f"The arena has {self.num_experts} experts of {self.rows_per_expert} rows each.")
-        first, count = self.format.scales_offset, self.format.num_scales
+        first = self.format.scales_offset
+        count = self.format.num_scales
         scales = torch.nn.functional.pad(messages[:, first : first + count], (0, self.layout.width - count))
         rows = local_experts.long() * self.rows_per_expert + final_rows
-        allocation[self.offset + self.layout.row_offsets(rows)] = scales
+        allocation[self.offset + self.layout.offsets_of_rows(rows)] = scales

@@ -36,7 +36,8 @@ class Minifloat:
         shift = 23 - self.mantissa_bits
         magic = binade + (shift << 23)
         steps = size.add_(magic.view(torch.float32)).view(torch.int32).sub_(magic)
-        code = steps.add_(binade.sub_(least).bitwise_right_shift_(shift)).to(torch.uint8)
+        codes_below_binade = binade.sub_(least).bitwise_right_shift_(shift)
+        code = steps.add_(codes_below_binade).to(torch.uint8)
         return code.add_(x.signbit().view(torch.uint8), alpha=1 << (self.bits - 1))
 
     def round(self, x: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class Minifloat:
         return x.add_(binade, alpha=spaced_like_codes).sub_(binade, alpha=spaced_like_codes)
 
     def decode(self, codes: Tensor) -> Tensor:
+        """uint8 codes, one to a byte, to FP32."""
         return look_up(_values(self, codes.device), codes)
 
 
@@ -56,12 +58,15 @@ E4M3 = Minifloat(bits=8, mantissa_bits=3, min_exponent=-6, largest=448.0)
 
 @functools.cache
 def _values(kind: Minifloat, device: torch.device) -> Tensor:
+    """FP32 [2^bits]: the value of every code."""
     sizes = []
     for code in range(1 << (kind.bits - 1)):
         exponent, mantissa = divmod(code, 1 << kind.mantissa_bits)
-        size = (mantissa / (1 << kind.mantissa_bits) + (exponent > 0)) * 2.0 ** (
-            max(exponent - 1, 0) + kind.min_exponent
-        )
+        fraction = mantissa / (1 << kind.mantissa_bits)
+        if exponent == 0:  # a subnormal
+            size = fraction * 2.0**kind.min_exponent
+        else:
+            size = (1 + fraction) * 2.0 ** (exponent - 1 + kind.min_exponent)
         sizes.append(size if size <= kind.largest else math.nan)
     return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device=device)
 
@@ -83,4 +88,5 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
+    """uint8 [..., n] to [..., 2 * n], one code to a byte."""
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)

@@ -46,12 +46,17 @@ class Quantized:
         assert self.format.element is not None
         return ScaleLayout(self.layout, self.data.shape[1] * 8 // self.format.element.bits // self.format.block)
 
-    def dequantize(self) -> Tensor:
-        """FP32 [rows, width]."""
-        element, scales = self.format.element, self.scales
+    def elements(self) -> Tensor:
+        """FP32 [rows, width]: the values of the codes, before any scale."""
+        element = self.format.element
         if element is None:
             return self.data.float()
-        values = element.decode(unpack_nibbles(self.data) if element.bits == 4 else self.data)
+        return element.decode(unpack_nibbles(self.data) if element.bits == 4 else self.data)
+
+    def dequantize(self) -> Tensor:
+        """FP32 [rows, width]."""
+        values = self.elements()
+        scales = self.scales
         if scales is not None:
             if self.layout != "rows":
                 scales = self.scale_layout.gather(scales, torch.arange(len(values), device=values.device))
@@ -63,16 +68,28 @@ class Quantized:
 
 
 def allocate_quantized(
-    format: Format, rows: int, width: int, layout: ScaleLayout, scale_rows: int, global_scale: Tensor | None,
-    device: torch.device, dtype: torch.dtype = torch.bfloat16,
-) -> Quantized:  # fmt: skip
-    """Uninitialized. `dtype` is that of unquantized rows."""
+    format: Format,
+    rows: int,
+    width: int,
+    layout: ScaleLayout,
+    scale_rows: int,
+    global_scale: Tensor | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Quantized:
+    """Uninitialized rows of `width` values.
+
+    scale_rows: the rows that the block scales have in `layout`, padding included.
+    dtype: the type of unquantized rows.
+    """
     if format.element is None:
-        return Quantized(format, torch.empty(rows, width, dtype=dtype, device=device), None)
+        return Quantized(format, torch.empty(rows, width, dtype=dtype, device=device), scales=None)
     data = torch.empty(rows, width * format.element.bits // 8, dtype=torch.uint8, device=device)
     scales = row_scales = None
     if format.block:
-        scales = data.new_empty((scale_rows, layout.width) if layout.name == "rows" else (scale_rows * layout.width,))
+        scales = data.new_empty(scale_rows, layout.width)
+        if layout.name != "rows":
+            scales = scales.view(-1)
     if format.row_scale_type:
         row_scales = data.new_empty(rows, dtype=format.row_scale_type)
     return Quantized(format, data, scales, row_scales, global_scale, layout.name)
@@ -91,18 +108,15 @@ def quantize_torch(x: Tensor, format: Format, global_scale: Tensor | None = None
     broken = ~amax.isfinite()
     scales = row_scales = None
     if format.block:
+        row_multiplier = global_scale
         if format.row_scale == "dynamic":
             row_scales = _nvfp4_row_scales(x, format)
-        outer = global_scale if row_scales is None else row_scales.float().reciprocal()[:, None]
-        scales = block_scales(amax, format, outer)
+            row_multiplier = row_scales.float().reciprocal()[:, None]
+        scales = block_scales(amax, format, row_multiplier)
         if format.trials:
-            assert outer is not None
-            least = _rounding_error(blocks, scales, format, outer)
-            for top in format.trials:
-                trial = E4M3.encode(outer * (amax * (1 / top)))
-                error = _rounding_error(blocks, trial, format, outer)
-                scales, least = trial.where(error < least, scales), error.minimum(least)
-        scaled = blocks * element_multipliers(scales, format, outer)[..., None]
+            assert row_multiplier is not None
+            scales = _best_of_trials(blocks, amax, scales, format, row_multiplier)
+        scaled = blocks * element_multipliers(scales, format, row_multiplier)[..., None]
         scales.masked_fill_(broken, E4M3_NAN if format.scale == "e4m3" else E8M0_NAN)
     else:
         row_scales = _divide(amax, E4M3.largest).clamp_(min=FP32_LEAST_NORMAL)
@@ -126,10 +140,21 @@ def block_scales(amax: Tensor, format: Format, global_scale: Tensor | None) -> T
 def element_multipliers(scales: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
     """What each block's values are multiplied by before they are rounded."""
     if format.scale == "e8m0":
-        return ((254 - scales.int()) << 23).view(torch.float32)
+        return ((254 - scales.int()) << 23).view(torch.float32)  # 2^(127 - code)
     assert global_scale is not None
     steps = E4M3.decode(scales) * global_scale.reciprocal()
     return steps.reciprocal_().clamp_(max=FP32_MAX).masked_fill_(scales == 0, 0.0)
+
+
+def _best_of_trials(blocks: Tensor, amax: Tensor, scales: Tensor, format: Format, global_scale: Tensor) -> Tensor:
+    """For each block, its code in `scales` or that of one of the format's trials: the first with the least error."""
+    least_error = _rounding_error(blocks, scales, format, global_scale)
+    for top in format.trials:
+        trial = E4M3.encode(global_scale * (amax * (1 / top)))
+        error = _rounding_error(blocks, trial, format, global_scale)
+        scales = trial.where(error < least_error, scales)
+        least_error = error.minimum(least_error)
+    return scales
 
 
 def _rounding_error(blocks: Tensor, scales: Tensor, format: Format, global_scale: Tensor) -> Tensor:
@@ -140,7 +165,7 @@ def _rounding_error(blocks: Tensor, scales: Tensor, format: Format, global_scale
 
 
 def _nvfp4_row_scales(x: Tensor, format: Format) -> Tensor:
-    """The row is quantized against this rounded BF16 number, so that both ends of a link use the same."""
+    """BF16 [rows]. A row is quantized against the rounded number, so that its sender and its receiver agree."""
     largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).amax(1)
     inverse = _divide(largest, format.row_range).clamp_(min=FP32_LEAST_NORMAL)
     return inverse.masked_fill_(largest == 0, 1.0).bfloat16()

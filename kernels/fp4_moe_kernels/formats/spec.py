@@ -14,8 +14,11 @@ NVFP4_RANGE = E2M1.largest * E4M3.largest
 class Format:
     """value = element * block scale * row scale. A format may lack any of the three.
 
-    `scale` is the block scale's encoding: "e4m3", "e8m0" or "". `row_scale` says where the outer
-    scale comes from: "dynamic" (the row's maximum), "static" (the caller) or "".
+    element: the type of the codes; None for unquantized rows.
+    block: the values that share a block scale, or 0.
+    scale: the block scale's encoding: "e4m3", "e8m0" or "".
+    row_scale: where the row scale comes from: "dynamic" (the row's maximum), "static" (the caller) or "".
+    scale_rule: how a block scale is chosen; one of `SCALE_RULES`, or "".
     """
 
     name: str
@@ -27,8 +30,10 @@ class Format:
 
     @property
     def row_scale_type(self) -> torch.dtype | None:
-        """Of the row scale that goes with each row, if one does."""
-        return None if self.row_scale != "dynamic" else torch.bfloat16 if self.block else torch.float32
+        """The type of the scale that each row carries; None if rows carry none."""
+        if self.row_scale != "dynamic":
+            return None
+        return torch.bfloat16 if self.block else torch.float32
 
     @property
     def row_range(self) -> float:
@@ -38,12 +43,20 @@ class Format:
     @property
     def trials(self) -> tuple[float, ...]:
         """NVFP4 scales a block's maximum to 6. It also tries each of these, and keeps the first with least error."""
-        return {"4/6": (4.0,), "search": (4.0, 6.5, 5.75, 3.75, 4.25)}.get(self.scale_rule, ())
+        if self.scale_rule == "4/6":
+            return (4.0,)
+        if self.scale_rule == "search":
+            return (4.0, 6.5, 5.75, 3.75, 4.25)
+        return ()
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        """Of its block scales. AMD's tensor cores take E8M0 alone."""
-        return ("rows", "interleaved", "cdna4")[: {"": 1, "e4m3": 2, "e8m0": 3}[self.scale]]
+        """The layouts that its block scales can take. AMD's tensor cores read E8M0 scales only."""
+        if self.scale == "e8m0":
+            return ("rows", "interleaved", "cdna4")
+        if self.scale == "e4m3":
+            return ("rows", "interleaved")
+        return ("rows",)
 
     def require_layout(self, layout: str) -> None:
         if layout not in self.layouts:
@@ -60,20 +73,23 @@ class Format:
         if self.scale_rule == "rceil":  # any mantissa above the largest element's
             top = self.element.largest / 2**self.element.max_exponent
             return int((2 - top) * (1 << 23)) - 1
-        return 1 << 21 if self.scale_rule == "even" else 0
+        if self.scale_rule == "even":  # a mantissa from 1.75 up
+            return 1 << 21
+        return 0
 
     def decode_scales(self, codes: Tensor) -> Tensor:
+        """uint8 block scales to FP32."""
         return self.scale_type.decode(codes) if self.scale_type else decode_e8m0(codes)
 
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("nvfp4", E2M1, 16, "e4m3", "dynamic", "max"),
-        Format("nvfp4_static", E2M1, 16, "e4m3", "static", "max"),
-        Format("mxfp4", E2M1, 32, "e8m0", "", "rceil"),
-        Format("mxfp8", E4M3, 32, "e8m0", "", "rceil"),
-        Format("fp8", E4M3, 0, "", "dynamic"),
+        Format("nvfp4", E2M1, block=16, scale="e4m3", row_scale="dynamic", scale_rule="max"),
+        Format("nvfp4_static", E2M1, block=16, scale="e4m3", row_scale="static", scale_rule="max"),
+        Format("mxfp4", E2M1, block=32, scale="e8m0", scale_rule="rceil"),
+        Format("mxfp8", E4M3, block=32, scale="e8m0", scale_rule="rceil"),
+        Format("fp8", E4M3, row_scale="dynamic"),
         Format("bf16"),
     )
 }
@@ -102,4 +118,4 @@ def get_format(name: str, scale_rule: str | None = None) -> Format:
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple

@@ -26,8 +26,11 @@ class Projection:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """`gate` is None where the activation has no gate.
+    """The weights of one layer's routed experts. Their shapes and types are checked here.
 
+    format: `nvfp4` or `mxfp4`.
+    gate, up: `hidden` inputs and `intermediate` outputs. `gate` is None where the activation has no gate.
+    down: `intermediate` inputs and `hidden` outputs.
     input_scales: FP32 [2], the static encode multipliers G of the two GEMMs' inputs, if calibrated.
     """
 
@@ -40,30 +43,27 @@ class ExpertWeights:
     def __post_init__(self) -> None:
         if self.format not in WEIGHT_FORMATS:
             raise ValueError(f"Unknown weight format {self.format!r}. Use {' or '.join(WEIGHT_FORMATS)}.")
-        block, inner, outer = FORMATS[self.format].block, self.intermediate, self.hidden
-        if inner % block or outer % block:
+        block = FORMATS[self.format].block
+        if self.intermediate % block or self.hidden % block:
             raise ValueError(
                 f"{self.format} needs sizes that are multiples of {block}, "
-                f"but the experts are {outer} wide with an intermediate size of {inner}."
+                f"but the experts are {self.hidden} wide with an intermediate size of {self.intermediate}."
             )
         for name, projection in self.projections.items():
-            n, k = (outer, inner) if name == "down" else (inner, outer)
-            for field, sizes, dtype in (
-                ("codes", (n, k // 2), torch.uint8),
-                ("scales", (n, k // block), torch.uint8),
-                ("global_scales", (), torch.float32),
-                ("bias", (n,), None),
-            ):
-                tensor, shape = getattr(projection, field), (self.num_experts, *sizes)
-                if tensor is not None and (tensor.shape != shape or dtype not in (None, tensor.dtype)):
-                    raise ValueError(
-                        f"{name}.{field} is {tensor.dtype} {list(tensor.shape)}, "
-                        f"but should be {dtype or 'floating-point'} {list(shape)}."
-                    )
+            outputs = self.hidden if name == "down" else self.intermediate
+            inputs = self.intermediate if name == "down" else self.hidden
+            rows = (self.num_experts, outputs)
+            _check(f"{name}.codes", projection.codes, (*rows, inputs // 2), torch.uint8)
+            _check(f"{name}.scales", projection.scales, (*rows, inputs // block), torch.uint8)
+            _check(f"{name}.global_scales", projection.global_scales, (self.num_experts,), torch.float32)
+            _check(f"{name}.bias", projection.bias, rows, dtype=None)
 
     @property
     def projections(self) -> dict[str, Projection]:
-        return ({} if self.gate is None else {"gate": self.gate}) | {"up": self.up, "down": self.down}
+        """By name, in the order gate, up, down."""
+        if self.gate is None:
+            return {"up": self.up, "down": self.down}
+        return {"gate": self.gate, "up": self.up, "down": self.down}
 
     @property
     def num_experts(self) -> int:
@@ -82,9 +82,19 @@ class ExpertWeights:
         return self.up.codes.device
 
     def static_scales(self, activations: Format) -> list[Tensor | None]:
-        """Each GEMM's G as a scalar beside the weights, where the activations' format needs one."""
+        """The global scale of each GEMM's input, as an FP32 scalar on this device; None unless `nvfp4_static`."""
         if activations.row_scale != "static":
             return [None, None]
         if self.input_scales is None:
             raise ValueError("nvfp4_static needs calibrated input scales, and these experts have none. Use nvfp4.")
         return [scale.to(self.device, copy=True) for scale in self.input_scales]
+
+
+def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None) -> None:
+    """A `dtype` of None allows any."""
+    if tensor is None:
+        return
+    if tensor.shape != shape or (dtype is not None and tensor.dtype != dtype):
+        raise ValueError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, but should be {dtype or 'floating-point'} {list(shape)}."
+        )

@@ -30,11 +30,15 @@ class ScaleWindow:
         return _bits(self.least)
 
     def decode(self, scales: Tensor, boost: int = 0) -> Tensor:
-        """Times 2^boost."""
+        """The FP32 values of scale bytes in this window, times 2^boost."""
+        # Shifted by 20, a byte's three mantissa bits are the top three of an FP32 number's 23.
         return scales.int().bitwise_left_shift_(20).add_(self.least_bits + (boost << 23)).view(torch.float32)
 
     def fit(self, codes: Tensor, scales: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
-        """Packed codes [..., K / 2] and a checkpoint's scale bytes to (codes, scale bytes, row units).
+        """Bring a checkpoint's weights into the window.
+
+        codes: uint8 [..., rows, K / 2]. scales: uint8 [..., rows, K / block].
+        Returns codes and scale bytes of the same shapes, and each row's unit, FP32 [..., rows].
 
         A row's unit is the least power of two that brings its scales under the window's top. It is chosen
         by row because dead rows sit tens of binades below live ones. A scale that then falls below the

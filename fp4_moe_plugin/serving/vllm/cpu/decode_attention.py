@@ -13,12 +13,10 @@ from fp4_moe_kernels.backends.cpu.floats import TYPE_NUMBERS, load_typed, store_
 from fp4_moe_kernels.backends.cpu.team import (
     GOVERNOR,
     Progress,
-    claim,
-    finish,
     new_progress,
     run_in_team,
-    seconds,
     seconds_worked,
+    share_out,
     thread_number,
 )
 from fp4_moe_kernels.backends.cpu.vectors import (
@@ -107,6 +105,9 @@ def attend(
     GOVERNOR.run(_attend, tensors, requests, settings, scratch)
 
 
+_Job = tuple[_Tensors, Requests, Settings, np.ndarray, Progress]
+
+
 @entry
 def _attend(tensors: _Tensors, requests: Requests, settings: Settings, scratch: np.ndarray, threads: int) -> float:
     progress = new_progress()
@@ -115,22 +116,20 @@ def _attend(tensors: _Tensors, requests: Requests, settings: Settings, scratch: 
 
 
 @outlined
-def _work(job: tuple[_Tensors, Requests, Settings, np.ndarray, Progress]) -> None:
-    """One thread's part. Threads claim items, each of which is one kv head of one request."""
-    tensors, requests, settings, scratch, progress = job
-    began = seconds()
-    total = len(requests.tokens) * tensors.kv_heads
-    done = 0
-    while True:
-        items = claim(progress, total, total)
-        if len(items) == 0:
-            break
-        done += len(items)
-        for item in items:
-            request, kv_head = divmod(item, tensors.kv_heads)
-            for head in range(kv_head * tensors.heads_per_kv_head, (kv_head + 1) * tensors.heads_per_kv_head):
-                _attend_head(tensors, requests, settings, request, head, scratch[thread_number()])
-    finish(progress, began, done, total)
+def _work(job: _Job) -> None:
+    tensors, requests, _, _, progress = job
+    num_items = len(requests.tokens) * tensors.kv_heads
+    share_out(_attend_items, job, num_items, num_items, progress)
+
+
+@inlined
+def _attend_items(job: _Job, items: range) -> None:
+    """An item is one kv head of one request."""
+    tensors, requests, settings, scratch, _ = job
+    for item in items:
+        request, kv_head = divmod(item, tensors.kv_heads)
+        for head in range(kv_head * tensors.heads_per_kv_head, (kv_head + 1) * tensors.heads_per_kv_head):
+            _attend_head(tensors, requests, settings, request, head, scratch[thread_number()])
 
 
 @inlined

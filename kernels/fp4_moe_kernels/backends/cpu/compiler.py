@@ -14,6 +14,7 @@ from fp4_moe_kernels.sources import source_digest
 # The kernels allocate nothing. Without Numba's runtime, threads do not fight over the arrays' reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+# Decorators for helpers, which only compiled code calls: copied into each caller, or kept as one function.
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 outlined = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
@@ -34,8 +35,10 @@ def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
             arguments = []
             for kind, value in zip(signature.args, values, strict=True):
-                is_array = isinstance(kind, types.Array)
-                arguments.append(context.make_array(kind)(context, builder, value).data if is_array else value)
+                if isinstance(kind, types.Array):
+                    arguments.append(context.make_array(kind)(context, builder, value).data)
+                else:
+                    arguments.append(value)
             emitted = emit(builder, *arguments)
             return context.get_dummy_value() if emitted is None else emitted
 

@@ -107,11 +107,41 @@ _look_up_avx512 = functools.partial(_shuffle_bytes, "llvm.x86.avx512.pshuf.b.512
 
 FORMS = (  # the fastest first
     Form(
-        "avx512-vnni", ("avx512f", "avx512bw", "avx512vnni"), 64, _look_up_avx512, _add_products_vnni, I32, _widen_vnni
+        name="avx512-vnni",
+        needs=("avx512f", "avx512bw", "avx512vnni"),
+        register_bytes=64,
+        look_up=_look_up_avx512,
+        add_products=_add_products_vnni,
+        sum_type=I32,
+        widen=_widen_vnni,
     ),
-    Form("avx-vnni", ("avx2", "avxvnni"), 32, _look_up_avx2, _add_products_vnni, I32, _widen_vnni),
-    Form("avx2", ("avx2",), 32, _look_up_avx2, _add_products_avx2, I16, _widen_avx2),
-    Form("plain", (), 64, _compute_bytes, _add_products_plain, I16, _widen_plain),
+    Form(
+        name="avx-vnni",
+        needs=("avx2", "avxvnni"),
+        register_bytes=32,
+        look_up=_look_up_avx2,
+        add_products=_add_products_vnni,
+        sum_type=I32,
+        widen=_widen_vnni,
+    ),
+    Form(
+        name="avx2",
+        needs=("avx2",),
+        register_bytes=32,
+        look_up=_look_up_avx2,
+        add_products=_add_products_avx2,
+        sum_type=I16,
+        widen=_widen_avx2,
+    ),
+    Form(
+        name="plain",
+        needs=(),
+        register_bytes=64,
+        look_up=_compute_bytes,
+        add_products=_add_products_plain,
+        sum_type=I16,
+        widen=_widen_plain,
+    ),
 )
 
 
@@ -131,7 +161,10 @@ def _split(builder: ir.IRBuilder, vector: ir.Value, size: int) -> list[ir.Value]
 
 
 def _join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
-    return parts[0] if len(parts) == 1 else _lanes(builder, parts[0], parts[1], range(2 * parts[0].type.count))
+    """One or two registers as one vector."""
+    if len(parts) == 1:
+        return parts[0]
+    return _lanes(builder, parts[0], parts[1], range(2 * parts[0].type.count))
 
 
 @operation(types.UniTuple(BYTES, 4))
@@ -158,7 +191,8 @@ def store_values(builder: ir.IRBuilder, row: ir.Value, index: ir.Value, values: 
 def _dot(builder: ir.IRBuilder, weights: ir.Value, row: ir.Value, index: ir.Value, shift: int) -> ir.Value:
     form = active_form()
     size = form.register_bytes
-    sums = [constant(form.sum_type, 8 * size // form.sum_type.width, 0)] * (BYTES.llvm.count // size)
+    zeros = constant(form.sum_type, lanes=8 * size // form.sum_type.width, value=0)
+    sums = [zeros] * (BYTES.llvm.count // size)  # one for each register that a vector takes
     for step in range(4):
         four_values = read(builder, row, builder.add(index, index.type(4 * step)), I32)
         values = builder.bitcast(
@@ -177,4 +211,5 @@ def dot(builder: ir.IRBuilder, weights: ir.Value, row: ir.Value, index: ir.Value
 
 @operation(INTS)
 def dot_times_256(builder: ir.IRBuilder, weights: ir.Value, row: ir.Value, index: ir.Value) -> ir.Value:
+    """As `dot`, for the high bytes of 16-bit values."""
     return _dot(builder, weights, row, index, shift=8)

@@ -56,12 +56,14 @@ def round_to_integer(x: Floats) -> Floats:
 
 @inlined
 def round_to_type(x: Floats, type_number: int) -> Floats:
+    """To the nearest number of a model's type, ties to even, but still held in FP32."""
     if type_number == BF16:
         bits = bits_of(x)
+        # Just under half a step, plus the last kept bit, carries exactly when the value must round up.
         rounded = from_bits((bits + 0x7FFF + ((bits >> 16) & 1)) & ~0xFFFF)
         return where(size_bits(x) > FP32_EXPONENT_BITS, np.nan, rounded)
     if type_number == FP16:
-        rounded = round_to_grid(at_least(at_most(x, 2.0**16), -(2.0**16)), 10, -14)
+        rounded = round_to_grid(at_least(at_most(x, 2.0**16), -(2.0**16)), mantissa_bits=10, min_exponent=-14)
         return where(magnitude(rounded) > _FP16_LARGEST, rounded * np.inf, rounded)
     return x
 

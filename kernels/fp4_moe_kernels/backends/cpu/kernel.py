@@ -13,9 +13,9 @@ from fp4_moe_kernels.backends.cpu.activation import Curve, activate
 from fp4_moe_kernels.backends.cpu.arguments import Converted, contents
 from fp4_moe_kernels.backends.cpu.compiler import entry, inlined, outlined
 from fp4_moe_kernels.backends.cpu.floats import load_typed, round_to_type, store_typed
-from fp4_moe_kernels.backends.cpu.product import TILE_ROWS, Rows, Weights, encode_row, multiply_tile
+from fp4_moe_kernels.backends.cpu.product import TILE_ROWS, GemmRows, GemmWeights, encode_row, multiply_tile
 from fp4_moe_kernels.backends.cpu.quantize import Quantizer, quantize_row
-from fp4_moe_kernels.backends.cpu.team import claim, finish, run_in_team, seconds, seconds_worked, thread_number
+from fp4_moe_kernels.backends.cpu.team import run_in_team, seconds_worked, share_out, thread_number
 from fp4_moe_kernels.backends.cpu.vectors import (
     LANES,
     first_lane,
@@ -26,18 +26,24 @@ from fp4_moe_kernels.backends.cpu.vectors import (
     store_floats,
 )
 
-_TOKENS, _FIRST_GEMM, _ACTIVATION, _SECOND_GEMM, _COMBINE = PHASES = range(5)
-_ROWS_AT_ONCE = 8
+NUM_PHASES = 5
+_ROWS_AT_ONCE = 8  # the most that a thread claims, outside the GEMMs
 
 # The columns of `Scratch.tiles`.
-_EXPERT, _FIRST_ROW, _END_ROW = TILE_FIELDS = range(3)
+_EXPERT = 0
+_FIRST_ROW = 1
+_END_ROW = 2
+TILE_COLUMNS = 3
 
 
-class Experts(NamedTuple):
-    """first_scale, second_scale: FP32 [1], the static G of each GEMM's input, if the quantizer needs one."""
+class LayerData(NamedTuple):
+    """What stays the same from one call of a layer to the next.
 
-    first: Weights
-    second: Weights
+    first_scale, second_scale: FP32 [1], the global scale of each GEMM's input. Only `nvfp4_static` reads them.
+    """
+
+    first: GemmWeights
+    second: GemmWeights
     curve: Curve
     quantizer: Quantizer
     first_scale: np.ndarray
@@ -48,11 +54,12 @@ class Batch(NamedTuple):
     """Contiguous tensors by address, where 0 stands for none.
 
     x, out: [tokens, hidden], of the types that `x_type` and `model_type` number.
-    weights: FP32 [tokens, top_k]. ids: likewise, integers of `id_size` bytes.
+    topk_weights: FP32 [tokens, top_k].
+    topk_ids: [tokens, top_k] integers of `id_size` bytes.
     expert_map: [num_ids] integers of `map_size` bytes.
     block_scales, row_scales: if the tokens arrived quantized, x holds their elements, and these their FP32 scales,
         [tokens, hidden / 16] and [tokens].
-    hidden: FP32 [tokens * top_k, intermediate], to keep the first half's result in.
+    first_half: FP32 [tokens * top_k, intermediate], which gets a copy of the activation's results.
     """
 
     num_tokens: int
@@ -61,22 +68,22 @@ class Batch(NamedTuple):
     x_type: int
     out: int
     model_type: int
-    weights: int
-    ids: int
+    topk_weights: int
+    topk_ids: int
     id_size: int
     expert_map: int
     map_size: int
     num_ids: int
     block_scales: int
     row_scales: int
-    hidden: int
+    first_half: int
 
 
 class Scratch(NamedTuple):
     """`memory.scratch_for` gives each array's shape and purpose."""
 
-    tokens: Rows
-    activated: Rows
+    tokens: GemmRows
+    activated: GemmRows
     sums: np.ndarray
     row_of_pair: np.ndarray
     tiles: np.ndarray
@@ -90,7 +97,7 @@ class Scratch(NamedTuple):
 class _Job(NamedTuple):
     """A part of the batch. `scratch` numbers its pairs from the part's first token."""
 
-    experts: Experts
+    layer: LayerData
     batch: Batch
     scratch: Scratch
     first_token: int
@@ -99,29 +106,33 @@ class _Job(NamedTuple):
 
 
 @entry
-def run_layer(layer: Converted, batch: Batch, threads: int) -> float:
-    """Fill `batch.out`, and return the seconds that the calling thread spent working. `layer` is (Experts, Scratch)."""
-    experts, scratch = contents(layer)
+def run_layer(layer_and_scratch: Converted, batch: Batch, threads: int) -> float:
+    """Fill `batch.out`, and return the seconds that the calling thread spent working."""
+    layer, scratch = contents(layer_and_scratch)
     worked = 0.0
-    step = len(scratch.sums) // batch.top_k
-    for first_token in range(0, batch.num_tokens, step):
-        num_tokens = min(step, batch.num_tokens - first_token)
+    tokens_at_once = len(scratch.sums) // batch.top_k
+    for first_token in range(0, batch.num_tokens, tokens_at_once):
+        num_tokens = min(tokens_at_once, batch.num_tokens - first_token)
         num_tiles = _route(batch, first_token * batch.top_k, num_tokens * batch.top_k, scratch)
         scratch.progress[:] = 0
-        run_in_team(_work, _Job(experts, batch, scratch, first_token, num_tokens, num_tiles), threads)
-        for phase in range(len(scratch.progress)):
+        run_in_team(_work, _Job(layer, batch, scratch, first_token, num_tokens, num_tiles), threads)
+        for phase in range(NUM_PHASES):
             worked += seconds_worked(scratch.progress[phase])
     return worked
 
 
 @inlined
 def _integer(address: int, index: int, size: int) -> int:
-    return load_one_int32(address, 4 * index) if size == 4 else load_one_int64(address, 8 * index)
+    """One element of an array of integers that have `size` bytes each."""
+    if size == 4:
+        return load_one_int32(address, 4 * index)
+    return load_one_int64(address, 8 * index)
 
 
 @inlined
 def _local_expert(batch: Batch, pair: int, num_experts: int) -> int:
-    expert = _integer(batch.ids, pair, batch.id_size)
+    """The pair's expert on this rank, or -1."""
+    expert = _integer(batch.topk_ids, pair, batch.id_size)
     if not 0 <= expert < batch.num_ids:
         return -1
     if batch.expert_map:
@@ -165,130 +176,128 @@ def _route(batch: Batch, first_pair: int, num_pairs: int, scratch: Scratch) -> i
 
 @outlined
 def _work(job: _Job) -> None:
-    """What each thread runs."""
-    experts, batch, scratch = job.experts, job.batch, job.scratch
-    thread = thread_number()
-    for phase in range(len(scratch.progress)):
-        began = seconds()
-        weights = experts.first if phase == _FIRST_GEMM else experts.second
-        is_gemm = phase in (_FIRST_GEMM, _SECOND_GEMM)
-        if is_gemm:  # an item is one strip of one tile
-            most = weights.codes.shape[1]
-            total = job.num_tiles * most
-        else:
-            most = _ROWS_AT_ONCE
-            total = job.num_tokens * batch.top_k if phase == _ACTIVATION else job.num_tokens
-
-        done = 0
-        while True:
-            items = claim(scratch.progress[phase], total, most)
-            if len(items) == 0:
-                break
-            done += len(items)
-            if is_gemm:
-                _multiply(job, phase == _FIRST_GEMM, items, thread)
-                continue
-            for item in items:
-                if phase == _TOKENS:
-                    _prepare_token(job, item, thread)
-                elif phase == _ACTIVATION:
-                    _activate_pair(job, item, thread)
-                else:
-                    _combine_token(job, item, thread)
-        finish(scratch.progress[phase], began, done, total)
+    """What each thread runs. An item of a GEMM is one strip of one tile."""
+    progress = job.scratch.progress
+    first_strips = job.layer.first.codes.shape[1]
+    second_strips = job.layer.second.codes.shape[1]
+    share_out(_quantize_tokens, job, job.num_tokens, _ROWS_AT_ONCE, progress[0])
+    share_out(_first_gemm, job, job.num_tiles * first_strips, first_strips, progress[1])
+    share_out(_activate_pairs, job, job.num_tokens * job.batch.top_k, _ROWS_AT_ONCE, progress[2])
+    share_out(_second_gemm, job, job.num_tiles * second_strips, second_strips, progress[3])
+    share_out(_combine_tokens, job, job.num_tokens, _ROWS_AT_ONCE, progress[4])
 
 
 @inlined
-def _multiply(job: _Job, is_first: bool, items: range, thread: int) -> None:
+def _first_gemm(job: _Job, items: range) -> None:
+    _multiply(job, job.layer.first, job.scratch.tokens, items)
+
+
+@inlined
+def _second_gemm(job: _Job, items: range) -> None:
+    _multiply(job, job.layer.second, job.scratch.activated, items)
+
+
+@inlined
+def _multiply(job: _Job, weights: GemmWeights, rows: GemmRows, items: range) -> None:
+    """Write these items of a GEMM to `scratch.sums`. They may span several tiles."""
     scratch = job.scratch
-    weights = job.experts.first if is_first else job.experts.second
-    rows = scratch.tokens if is_first else scratch.activated
     num_strips = weights.codes.shape[1]
     for index in range(items.start // num_strips, (items.stop - 1) // num_strips + 1):
         tile = scratch.tiles[index]
-        first, end = tile[_FIRST_ROW], tile[_END_ROW]
-        strips = range(max(items.start - index * num_strips, 0), min(items.stop - index * num_strips, num_strips))
+        first = tile[_FIRST_ROW]
+        end = tile[_END_ROW]
+        first_item = index * num_strips
         multiply_tile(
-            weights,
-            tile[_EXPERT],
-            strips,
-            Rows(rows.blocks[first:end], rows.scales[first:end]),
-            not job.experts.quantizer.is_fp4,
-            scratch.sums[first:end],
-            scratch.totals[thread],
+            weights=weights,
+            expert=tile[_EXPERT],
+            strips=range(max(items.start - first_item, 0), min(items.stop - first_item, num_strips)),
+            rows=GemmRows(rows.blocks[first:end], rows.scales[first:end]),
+            is_wide=not job.layer.quantizer.is_fp4,
+            out=scratch.sums[first:end],
+            totals=scratch.totals[thread_number()],
         )
 
 
 @inlined
-def _prepare_token(job: _Job, token: int, thread: int) -> None:
-    """It is quantized once, and copied to the rows of its other experts."""
-    experts, batch, scratch = job.experts, job.batch, job.scratch
-    width = experts.second.row_scales.shape[1]
-    place = job.first_token + token
-    block_scales = scratch.block_scales[thread]
-    values = scratch.values[thread, :width]
-    for column in range(0, width, LANES):
-        store_floats(values, column, load_typed(batch.x, place * width + column, batch.x_type))
-    if batch.row_scales:
-        num_blocks = width // LANES
-        for block in range(num_blocks):
-            block_scales[block] = first_lane(load_one_float(batch.block_scales, 4 * (place * num_blocks + block)))
-        row_scale = first_lane(load_one_float(batch.row_scales, 4 * place))
-    else:
-        row_scale = quantize_row(experts.quantizer, experts.first_scale[0], values, block_scales)
+def _quantize_tokens(job: _Job, tokens: range) -> None:
+    """Each token is quantized once, and written to the row of each of its pairs."""
+    layer = job.layer
+    batch = job.batch
+    scratch = job.scratch
+    width = layer.second.row_scales.shape[1]
+    num_blocks = width // LANES
+    block_scales = scratch.block_scales[thread_number()]
+    values = scratch.values[thread_number(), :width]
+    for token in tokens:
+        batch_token = job.first_token + token
+        for column in range(0, width, LANES):
+            store_floats(values, column, load_typed(batch.x, batch_token * width + column, batch.x_type))
+        if batch.row_scales:  # its sender has quantized it
+            for block in range(num_blocks):
+                scale = load_one_float(batch.block_scales, 4 * (batch_token * num_blocks + block))
+                block_scales[block] = first_lane(scale)
+            row_scale = first_lane(load_one_float(batch.row_scales, 4 * batch_token))
+        else:
+            row_scale = quantize_row(layer.quantizer, layer.first_scale[0], values, block_scales)
 
-    blocks = scratch.tokens.blocks
-    encoded = -1
-    for row in scratch.row_of_pair[token * batch.top_k : (token + 1) * batch.top_k]:
+        blocks = scratch.tokens.blocks
+        encoded_row = -1
+        for row in scratch.row_of_pair[token * batch.top_k : (token + 1) * batch.top_k]:
+            if row < 0:
+                continue
+            scratch.tokens.scales[row] = row_scale
+            if encoded_row < 0:
+                encode_row(values, block_scales, not layer.quantizer.is_fp4, blocks[row])
+                encoded_row = row
+            else:  # copy its bytes, a vector at a time
+                for start in range(0, blocks.shape[1], 4 * LANES):
+                    store_floats(blocks[row], start, load_floats(blocks[encoded_row], start))
+
+
+@inlined
+def _activate_pairs(job: _Job, pairs: range) -> None:
+    """Turn rows of the first GEMM's sums into the second's input. A row holds the gate's sums, then up's."""
+    layer = job.layer
+    batch = job.batch
+    scratch = job.scratch
+    first_outputs = layer.first.row_scales.shape[1]
+    width = first_outputs // 2 if layer.curve.gated else first_outputs
+    block_scales = scratch.block_scales[thread_number()]
+    values = scratch.values[thread_number(), :width]
+    for pair in pairs:
+        row = scratch.row_of_pair[pair]
         if row < 0:
             continue
-        scratch.tokens.scales[row] = row_scale
-        if encoded < 0:
-            encode_row(values, block_scales, not experts.quantizer.is_fp4, blocks[row])
-            encoded = row
-        else:
-            for start in range(0, blocks.shape[1], 64):
-                store_floats(blocks[row], start, load_floats(blocks[encoded], start))
+        sums = scratch.sums[row]
+        batch_pair = job.first_token * batch.top_k + pair
+        for column in range(0, width, LANES):
+            gate = load_floats(sums, column)
+            up = load_floats(sums, first_outputs - width + column)
+            activated = round_to_type(activate(layer.curve, gate, up), batch.model_type)
+            store_floats(values, column, activated)
+            if batch.first_half:
+                store_floats(batch.first_half, 4 * (batch_pair * width + column), activated)
+        scratch.activated.scales[row] = quantize_row(layer.quantizer, layer.second_scale[0], values, block_scales)
+        encode_row(values, block_scales, not layer.quantizer.is_fp4, scratch.activated.blocks[row])
 
 
 @inlined
-def _activate_pair(job: _Job, pair: int, thread: int) -> None:
-    """The first GEMM's sums are the gate's, then the up projection's."""
-    experts, batch, scratch = job.experts, job.batch, job.scratch
-    row = scratch.row_of_pair[pair]
-    if row < 0:
-        return
-    first_outputs = experts.first.row_scales.shape[1]
-    width = first_outputs // 2 if experts.curve.gated else first_outputs
-    sums = scratch.sums[row]
-    values = scratch.values[thread, :width]
-    place = job.first_token * batch.top_k + pair
-    for column in range(0, width, LANES):
-        gate = load_floats(sums, column)
-        up = load_floats(sums, first_outputs - width + column)
-        activated = round_to_type(activate(experts.curve, gate, up), batch.model_type)
-        store_floats(values, column, activated)
-        if batch.hidden:
-            store_floats(batch.hidden, 4 * (place * width + column), activated)
-    block_scales = scratch.block_scales[thread]
-    scratch.activated.scales[row] = quantize_row(experts.quantizer, experts.second_scale[0], values, block_scales)
-    encode_row(values, block_scales, not experts.quantizer.is_fp4, scratch.activated.blocks[row])
-
-
-@inlined
-def _combine_token(job: _Job, token: int, thread: int) -> None:
-    """In the order of the token's ids, so that the result does not depend on where its experts are held."""
-    batch, scratch = job.batch, job.scratch
-    width = job.experts.second.row_scales.shape[1]
-    place = job.first_token + token
-    totals = scratch.values[thread, :width]
-    totals[:] = 0
-    for choice in range(batch.top_k):
-        row = scratch.row_of_pair[token * batch.top_k + choice]
-        if row >= 0:
+def _combine_tokens(job: _Job, tokens: range) -> None:
+    """Sum each token's rows in the order of its choices, so that the experts' numbering cannot change a result."""
+    batch = job.batch
+    scratch = job.scratch
+    width = job.layer.second.row_scales.shape[1]
+    totals = scratch.values[thread_number(), :width]
+    for token in tokens:
+        batch_token = job.first_token + token
+        totals[:] = 0
+        for choice in range(batch.top_k):
+            row = scratch.row_of_pair[token * batch.top_k + choice]
+            if row < 0:
+                continue
             sums = scratch.sums[row]
-            weight = load_one_float(batch.weights, 4 * (place * batch.top_k + choice))
+            weight = load_one_float(batch.topk_weights, 4 * (batch_token * batch.top_k + choice))
             for column in range(0, width, LANES):
                 store_floats(totals, column, load_floats(totals, column) + load_floats(sums, column) * weight)
-    for column in range(0, width, LANES):
-        store_typed(batch.out, place * width + column, load_floats(totals, column), batch.model_type)
+        for column in range(0, width, LANES):
+            store_typed(batch.out, batch_token * width + column, load_floats(totals, column), batch.model_type)

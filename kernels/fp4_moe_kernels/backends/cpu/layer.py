@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +13,31 @@ from fp4_moe_kernels.backends.base import Halves, Layer
 from fp4_moe_kernels.backends.cpu.activation import Curve
 from fp4_moe_kernels.backends.cpu.arguments import Converted
 from fp4_moe_kernels.backends.cpu.floats import TYPE_NUMBERS
-from fp4_moe_kernels.backends.cpu.kernel import Batch, Experts, run_layer
+from fp4_moe_kernels.backends.cpu.kernel import Batch, LayerData, run_layer
 from fp4_moe_kernels.backends.cpu.memory import allocate, scratch_for
-from fp4_moe_kernels.backends.cpu.product import Weights, encode_weights
+from fp4_moe_kernels.backends.cpu.product import GemmWeights, encode_weights
 from fp4_moe_kernels.backends.cpu.quantize import Quantizer
 from fp4_moe_kernels.backends.cpu.team import GOVERNOR
 from fp4_moe_kernels.backends.cpu.vectors import LANES
-from fp4_moe_kernels.formats.codes import unpack_nibbles
 from fp4_moe_kernels.formats.message import Messages, unpack_torch
 from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.matrix import Matrix, frozen
+
+
+class _Caller(NamedTuple):
+    """Each has scratch memory of its own."""
+
+    python_thread: int
+    team_size: int
+
+
+class _Unpacked(NamedTuple):
+    """Tokens that arrived as messages, as the fields of these names in `Batch` take them."""
+
+    x: Tensor
+    block_scales: Tensor | None = None
+    row_scales: Tensor | None = None
 
 
 class CpuLayer(Layer):
@@ -38,7 +52,7 @@ class CpuLayer(Layer):
         self.intermediate = weights.intermediate
         self.curve = Curve.of(activation)
         self.quantizer = Quantizer.of(activations)
-        self._converted: dict[tuple[int, int], Converted] = {}  # for the last caller: its thread, and its team's size
+        self._converted: dict[_Caller, Converted] = {}  # holds the last caller only
         *gate_and_up, down = weights.projections.values()
         encode = functools.partial(encode_weights, FORMATS[weights.format])
         first_scale, second_scale = weights.static_scales(activations)
@@ -60,9 +74,9 @@ class CpuLayer(Layer):
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None,
-        hidden: Tensor | None = None,
+        first_half: Tensor | None = None,
     ) -> Tensor:
-        """`hidden` is as in `Batch`."""
+        """first_half: FP32 [tokens, top_k, intermediate], which gets a copy of the activation's results."""
         num_tokens, top_k = topk_ids.shape
         model_type = x.dtype
         block_scales = row_scales = None
@@ -80,17 +94,17 @@ class CpuLayer(Layer):
             x_type=TYPE_NUMBERS[x.dtype],
             out=out.data_ptr(),
             model_type=TYPE_NUMBERS[model_type],
-            weights=topk_weights.data_ptr(),
-            ids=topk_ids.data_ptr(),
+            topk_weights=topk_weights.data_ptr(),
+            topk_ids=topk_ids.data_ptr(),
             id_size=topk_ids.itemsize,
-            expert_map=0 if expert_map is None else expert_map.data_ptr(),
+            expert_map=_address(expert_map),
             map_size=0 if expert_map is None else expert_map.itemsize,
             num_ids=self.num_experts if expert_map is None else len(expert_map),
-            block_scales=0 if block_scales is None else block_scales.data_ptr(),
-            row_scales=0 if row_scales is None else row_scales.data_ptr(),
-            hidden=0 if hidden is None else hidden.data_ptr(),
+            block_scales=_address(block_scales),
+            row_scales=_address(row_scales),
+            first_half=_address(first_half),
         )
-        caller = threading.get_ident(), torch.get_num_threads()
+        caller = _Caller(threading.get_ident(), torch.get_num_threads())
         GOVERNOR.run(run_layer, self._converted.get(caller) or self._convert_for(caller), batch)
         return out
 
@@ -106,9 +120,9 @@ class CpuLayer(Layer):
         output = self.forward(x, topk_weights, topk_ids, expert_map, hidden)
         return Halves(hidden[sample].flatten(0, 1).to(x.dtype), output)
 
-    def _convert_for(self, caller: tuple[int, int]) -> Converted:
+    def _convert_for(self, caller: _Caller) -> Converted:
         """Views of the parameters, which follow every change that is made in place, and this caller's scratch."""
-        experts = Experts(
+        layer = LayerData(
             first=_weights(self.first),
             second=_weights(self.second),
             curve=self.curve,
@@ -116,8 +130,15 @@ class CpuLayer(Layer):
             first_scale=_static_scale(self.first),
             second_scale=_static_scale(self.second),
         )
-        scratch = scratch_for(*caller, self.num_experts, self.hidden, self.intermediate, not self.quantizer.is_fp4)
-        converted = Converted((experts, scratch))
+        scratch = scratch_for(
+            python_thread=caller.python_thread,
+            threads=caller.team_size,
+            num_experts=self.num_experts,
+            hidden=self.hidden,
+            intermediate=self.intermediate,
+            is_wide=not self.quantizer.is_fp4,
+        )
+        converted = Converted((layer, scratch))
         self._converted = {caller: converted}
         return converted
 
@@ -129,23 +150,28 @@ class CpuLayer(Layer):
         """A copy has parameters of its own."""
         return super().__getstate__() | {"_converted": {}}
 
-    def _unpack(self, messages: Messages) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """`Batch.x`, `block_scales` and `row_scales`."""
+    def _unpack(self, messages: Messages) -> _Unpacked:
         rows = unpack_torch(messages.format, messages.slots, self.input_scale, messages.dtype)
         format = rows.format
         if format.element is None or rows.scales is None:
-            return rows.data, None, None
-        elements = format.element.decode(unpack_nibbles(rows.data) if format.element.bits == 4 else rows.data)
+            return _Unpacked(rows.data)
+        elements = rows.elements()
         block_scales = format.decode_scales(rows.scales).repeat_interleave(format.block // LANES, dim=1)
         row_scales = elements.new_ones(len(elements)) if rows.row_scales is None else rows.row_scales.float()
         if rows.global_scale is not None:
             row_scales /= rows.global_scale
-        return elements, block_scales, row_scales
+        return _Unpacked(elements, block_scales, row_scales)
 
 
-def _weights(matrix: Matrix) -> Weights:
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _weights(matrix: Matrix) -> GemmWeights:
     bias = np.empty((0, 0), dtype=np.float32) if matrix.bias is None else matrix.bias.numpy()
-    return Weights(matrix.codes.numpy(), matrix.scales.numpy(), matrix.row_scales.numpy(), bias)
+    return GemmWeights(
+        codes=matrix.codes.numpy(), scales=matrix.scales.numpy(), row_scales=matrix.row_scales.numpy(), bias=bias
+    )
 
 
 def _static_scale(matrix: Matrix) -> np.ndarray:

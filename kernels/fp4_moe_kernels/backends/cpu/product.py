@@ -42,6 +42,7 @@ from fp4_moe_kernels.formats.spec import Format
 from fp4_moe_kernels.formats.window import WIDE_WINDOW
 
 TILE_ROWS = 64
+CACHE_LINE = 64  # bytes
 
 # Byte offsets in a block of a row, and its two sizes.
 _UNIT = 16
@@ -54,7 +55,7 @@ _LEAST_SCALE_BITS = WIDE_WINDOW.least_bits
 _PREFETCH_BYTES = 4096  # on Zen 3, one token reads 10% faster than with 1,024
 
 
-class Weights(NamedTuple):
+class GemmWeights(NamedTuple):
     """One GEMM's weights, as `encode_weights` lays them out.
 
     codes, scales: uint8 [experts, strips, bytes]. row_scales: FP32 [experts, outputs]. bias: likewise, or empty.
@@ -66,7 +67,7 @@ class Weights(NamedTuple):
     bias: np.ndarray
 
 
-class Rows(NamedTuple):
+class GemmRows(NamedTuple):
     """One GEMM's input. blocks: uint8 [rows, `row_bytes`]. scales: FP32 [rows]."""
 
     blocks: np.ndarray
@@ -74,21 +75,32 @@ class Rows(NamedTuple):
 
 
 def encode_weights(format: Format, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `Encoder` of a `Matrix`: each strip's 32-bit words of codes, and its scale bytes, are transposed."""
+    """The `Encoder` of a `Matrix`: it cuts the weights into strips.
+
+    codes, scales: uint8 [experts, outputs, bytes], as in a `Projection`.
+    Returns the codes and scales of `GemmWeights`, and each output's unit, FP32 [experts, outputs].
+    """
     codes, scales, row_units = WIDE_WINDOW.fit(codes, scales, format)
-    codes, scales = (part.unflatten(1, (-1, LANES)).mT.flatten(2) for part in (codes.view(torch.int32), scales))
-    return codes.view(torch.uint8), scales, row_units
+    return _to_strips(codes.view(torch.int32)).view(torch.uint8), _to_strips(scales), row_units
+
+
+def _to_strips(matrix: Tensor) -> Tensor:
+    """[experts, outputs, n] to [experts, strips, n * 16], so that one vector holds a number of each of 16 outputs."""
+    return matrix.unflatten(1, (-1, LANES)).mT.flatten(2)
 
 
 def row_bytes(width: int, is_wide: bool) -> int:
-    """An odd number of cache lines, so that the rows of a tile spread over the cache's sets."""
+    """The size of a row of `width` values: an odd number of cache lines, so that rows spread over the cache's sets."""
     size = width // LANES * (_WIDE_BYTES if is_wide else _NARROW_BYTES)
-    return (size // 64 + 1 | 1) * 64
+    lines = size // CACHE_LINE + 1
+    if lines % 2 == 0:
+        lines += 1
+    return lines * CACHE_LINE
 
 
 @outlined
 def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, blocks: np.ndarray) -> None:
-    """What `quantize_row` left, as one row of `Rows.blocks`."""
+    """Write one row of `GemmRows.blocks`, from the FP32 elements and block scales that `quantize_row` gave."""
     for block in range(len(elements) // LANES):
         x = load_floats(elements, block * LANES)
         if is_wide:
@@ -112,11 +124,12 @@ def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, bl
 
 @inlined
 def _read_block(codes: np.ndarray, scales: np.ndarray, block: int) -> tuple[tuple[Bytes, ...], Floats]:
-    """A strip's decoded weights and their scales."""
+    """One block of a strip: its decoded weights, and the scale of each of its 16 outputs."""
     is_mx = len(scales) * BLOCK_BYTES < len(codes) * LANES  # two blocks of MXFP4 share their scales
-    scale_index = (block >> is_mx) * LANES
+    shift = 1 if is_mx else 0
+    scale_index = (block >> shift) * LANES
     prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
-    prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + 64)
+    prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + CACHE_LINE)
     prefetch(scales, scale_index + _PREFETCH_BYTES // 8)
     scale = from_bits((load_uint8(scales, scale_index) << 20) + _LEAST_SCALE_BITS)
     return decode_block(codes, block * BLOCK_BYTES), scale
@@ -155,7 +168,7 @@ def _add_strip(codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray, is_wid
 
 @outlined
 def multiply_tile(
-    weights: Weights, expert: int, strips: range, rows: Rows, is_wide: bool, out: np.ndarray, totals: np.ndarray
+    weights: GemmWeights, expert: int, strips: range, rows: GemmRows, is_wide: bool, out: np.ndarray, totals: np.ndarray
 ) -> None:
     """out[:, the strips' outputs] = rows @ the expert's weights + its bias, for up to `TILE_ROWS` rows.
 

@@ -72,7 +72,7 @@ def quantize_row(quantizer: Quantizer, global_scale: float, row: np.ndarray, blo
     """Turn an FP32 row into its elements, in place, and return its row scale.
 
     block_scales: gets one FP32 scale for each 16 values. A block with NaN or Inf gets NaN, and elements of zero.
-    global_scale: the G of static NVFP4.
+    global_scale: read by `nvfp4_static` only.
     """
     if quantizer.block == 0:
         block_scales[: len(row) // LANES] = 1
@@ -83,32 +83,33 @@ def quantize_row(quantizer: Quantizer, global_scale: float, row: np.ndarray, blo
         return np.float32(1)
 
     if quantizer.is_static:
-        outer = floats(global_scale)
-        row_scale = 1 / outer
+        row_multiplier = floats(global_scale)
+        row_scale = 1 / row_multiplier
     else:
         row_scale = _nvfp4_row_scale(row, quantizer.row_range)
-        outer = 1 / row_scale
+        row_multiplier = 1 / row_scale
     for start in range(0, len(row), LANES):
-        _quantize_nvfp4_block(quantizer.trials, outer, row, start, block_scales)
+        _quantize_nvfp4_block(quantizer.trials, row_multiplier, row, start, block_scales)
     return first_lane(row_scale)
 
 
 @inlined
 def _round(x: Floats, element: Element) -> Floats:
+    """To the nearest number of this type: ties to even, saturating."""
     x = at_least(at_most(x, element.largest), -element.largest)
     return round_to_grid(x, element.mantissa_bits, element.min_exponent)
 
 
 @inlined
 def _quantize_mx_block(quantizer: Quantizer, row: np.ndarray, start: int, block_scales: np.ndarray) -> None:
-    """The last block of a row may have only its first half."""
+    """A block of 32 is two vectors. The last block of a row may have only the first."""
     element = _E2M1 if quantizer.is_fp4 else _E4M3
     second_half = min(start + LANES, len(row) - LANES)
     largest = max_across(at_least(size_bits(load_floats(row, start)), size_bits(load_floats(row, second_half))))
     is_finite = largest < FP32_EXPONENT_BITS
     code = at_least(((largest + quantizer.exponent_carry) >> 23) - element.max_exponent, 0)
-    scale = from_bits(at_least(code << 23, 1 << 22))
-    multiplier = from_bits((254 - code) << 23)
+    scale = from_bits(at_least(code << 23, 1 << 22))  # 2^(code - 127), a subnormal for code 0
+    multiplier = from_bits((254 - code) << 23)  # 2^(127 - code)
     for half in range(start, second_half + 1, LANES):
         store_floats(row, half, where(is_finite, _round(load_floats(row, half) * multiplier, element), 0))
         store_one_float(block_scales, half // LANES, where(is_finite, scale, np.nan))
@@ -116,6 +117,7 @@ def _quantize_mx_block(quantizer: Quantizer, row: np.ndarray, start: int, block_
 
 @inlined
 def _nvfp4_row_scale(row: np.ndarray, row_range: float) -> Floats:
+    """In every lane: the largest finite size in the row, over `row_range`, rounded to BF16."""
     sizes = bits_of(floats(0))
     for start in range(0, len(row), LANES):
         size = size_bits(load_floats(row, start))
@@ -126,37 +128,38 @@ def _nvfp4_row_scale(row: np.ndarray, row_range: float) -> Floats:
 
 @inlined
 def _quantize_nvfp4_block(
-    trials: np.ndarray, outer: Floats, row: np.ndarray, start: int, block_scales: np.ndarray
+    trials: np.ndarray, row_multiplier: Floats, row: np.ndarray, start: int, block_scales: np.ndarray
 ) -> None:
     x = load_floats(row, start)
     largest = from_bits(max_across(size_bits(x)))
-    scale = _nvfp4_scale(largest, outer, _E2M1.largest)
+    scale = _nvfp4_scale(largest, row_multiplier, _E2M1.largest)
     if len(trials):
-        least_error = _rounding_error(x, scale, outer)
+        least_error = _rounding_error(x, scale, row_multiplier)
         for top in trials:
-            trial = _nvfp4_scale(largest, outer, top)
-            error = _rounding_error(x, trial, outer)
+            trial = _nvfp4_scale(largest, row_multiplier, top)
+            error = _rounding_error(x, trial, row_multiplier)
             scale = where(error < least_error, trial, scale)
             least_error = at_most(least_error, error)
     is_finite = largest < np.inf
-    store_floats(row, start, where(is_finite, _round(x * _nvfp4_multiplier(scale, outer), _E2M1), 0))
+    store_floats(row, start, where(is_finite, _round(x * _nvfp4_multiplier(scale, row_multiplier), _E2M1), 0))
     store_one_float(block_scales, start // LANES, where(is_finite, scale, np.nan))
 
 
 @inlined
-def _nvfp4_scale(largest: Floats, outer: Floats, top: float) -> Floats:
+def _nvfp4_scale(largest: Floats, row_multiplier: Floats, top: float) -> Floats:
     """The block scale that brings the block's largest value to about `top`."""
-    return _round(outer * (largest * (1 / top)), _E4M3)
+    return _round(row_multiplier * (largest * (1 / top)), _E4M3)
 
 
 @inlined
-def _nvfp4_multiplier(scale: Floats, outer: Floats) -> Floats:
-    return where(scale > 0, at_most(1 / (scale * (1 / outer)), FP32_MAX), 0)
+def _nvfp4_multiplier(scale: Floats, row_multiplier: Floats) -> Floats:
+    return where(scale > 0, at_most(1 / (scale * (1 / row_multiplier)), FP32_MAX), 0)
 
 
 @inlined
-def _rounding_error(x: Floats, scale: Floats, outer: Floats) -> Floats:
-    size = magnitude(x) * _nvfp4_multiplier(scale, outer)
+def _rounding_error(x: Floats, scale: Floats, row_multiplier: Floats) -> Floats:
+    """In every lane: the squared error of the block x, if it took this scale."""
+    size = magnitude(x) * _nvfp4_multiplier(scale, row_multiplier)
     size = where(size < 16, size, 16)
     steps = ints((size - _round(size, _E2M1)) * 256)
     return floats(sum_across(steps * steps)) * (scale * scale)

@@ -26,8 +26,8 @@ team_size = types.ExternalFunction("omp_get_num_threads", types.int32())
 seconds = types.ExternalFunction("omp_get_wtime", types.float64())
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
-# A phase of work has int64 counters, from `new_progress` or in an array of this size that is zeroed beforehand.
-# Its two counters lie in different cache lines.
+# The int64 counters of one phase of work: from `new_progress`, or a zeroed array of `PROGRESS_SIZE`.
+# The items claimed and the items done are counted in different cache lines.
 Progress: TypeAlias = Any
 PROGRESS_SIZE = 16
 _CLAIMED = 0
@@ -81,19 +81,38 @@ def _fetch(builder: ir.IRBuilder, counters: ir.Value, index: ir.Value) -> ir.Val
 
 
 @inlined
-def claim(progress: Progress, total: int, most: int) -> range:
-    """The next of `total` items for this thread; none when all are taken. Shares shrink, so threads end together."""
-    share = max(1, min(most, (total - _fetch(progress, _CLAIMED)) // (2 * team_size())))
+def share_out(
+    work_on: Callable[[Any, range], None], job: Any, total: int, largest_share: int, progress: Progress
+) -> None:
+    """Do one phase of work. Every thread of the team calls this, and it returns when all `total` items are done.
+
+    work_on: a compiled function. `work_on(job, items)` does a range of at most `largest_share` items.
+    """
+    began = seconds()
+    done = 0
+    while True:
+        items = _claim(progress, total, largest_share)
+        if len(items) == 0:
+            break
+        work_on(job, items)
+        done += len(items)
+    if thread_number() == 0:
+        progress[_WORKED] = int((seconds() - began) * 1e9)
+    _fetch_add(progress, _DONE, done)
+    _wait_until_done(progress, total)
+
+
+@inlined
+def _claim(progress: Progress, total: int, largest_share: int) -> range:
+    """The next items for this thread; none when all are taken. Shares shrink, so that the threads end together."""
+    unclaimed = total - _fetch(progress, _CLAIMED)
+    share = max(1, min(largest_share, unclaimed // (2 * team_size())))
     first = _fetch_add(progress, _CLAIMED, share)
     return range(first, min(first + share, total))
 
 
 @inlined
-def finish(progress: Progress, began: float, done: int, total: int) -> None:
-    """Report the items that this thread has done since `began`, and wait for the rest."""
-    if thread_number() == 0:
-        progress[_WORKED] = int((seconds() - began) * 1e9)
-    _fetch_add(progress, _DONE, done)
+def _wait_until_done(progress: Progress, total: int) -> None:
     spins = 0
     while _fetch(progress, _DONE) < total:
         spins += 1
@@ -103,7 +122,7 @@ def finish(progress: Progress, began: float, done: int, total: int) -> None:
 
 @inlined
 def seconds_worked(progress: Progress) -> float:
-    """By the calling thread in this phase: what a kernel returns to the `Governor`."""
+    """How long the thread that entered the team worked in this phase. A kernel returns it to the `Governor`."""
     return progress[_WORKED] * 1e-9
 
 

@@ -94,9 +94,11 @@ def _define_operator(symbol: Any, emit: Callable[..., ir.Value], result: Any) ->
         return (lambda left, right: compiled(left, right)) if _vector_among(left, right) else None
 
 
-def _arithmetic(symbol: Any, on_floats: Any, on_ints: Any) -> None:
+def _arithmetic(symbol: Any, on_floats: Any = None, on_ints: Any = None) -> None:
     def emit(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
-        return (on_floats if left.type.element == F32 else on_ints)(builder, left, right)
+        if left.type.element == F32:
+            return on_floats(builder, left, right)
+        return on_ints(builder, left, right)
 
     _define_operator(symbol, emit, _vector_among)
 
@@ -109,14 +111,14 @@ def _comparison(symbol: Any, spelling: str) -> None:
     _define_operator(symbol, emit, MASK)
 
 
-_arithmetic(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
-_arithmetic(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
-_arithmetic(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
-_arithmetic(operator.truediv, ir.IRBuilder.fdiv, None)
-_arithmetic(operator.and_, None, ir.IRBuilder.and_)
-_arithmetic(operator.or_, None, ir.IRBuilder.or_)
-_arithmetic(operator.lshift, None, ir.IRBuilder.shl)
-_arithmetic(operator.rshift, None, ir.IRBuilder.ashr)
+_arithmetic(operator.add, on_floats=ir.IRBuilder.fadd, on_ints=ir.IRBuilder.add)
+_arithmetic(operator.sub, on_floats=ir.IRBuilder.fsub, on_ints=ir.IRBuilder.sub)
+_arithmetic(operator.mul, on_floats=ir.IRBuilder.fmul, on_ints=ir.IRBuilder.mul)
+_arithmetic(operator.truediv, on_floats=ir.IRBuilder.fdiv)
+_arithmetic(operator.and_, on_ints=ir.IRBuilder.and_)
+_arithmetic(operator.or_, on_ints=ir.IRBuilder.or_)
+_arithmetic(operator.lshift, on_ints=ir.IRBuilder.shl)
+_arithmetic(operator.rshift, on_ints=ir.IRBuilder.ashr)
 _comparison(operator.lt, "<")
 _comparison(operator.gt, ">")
 
@@ -152,7 +154,7 @@ def where(builder: ir.IRBuilder, mask: ir.Value, chosen: ir.Value, otherwise: ir
 
 @operation(_vector_among)
 def at_most(builder: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
-    """A NaN in x stays."""
+    """The smaller of the two in each lane. A NaN in x stays."""
     x, limit = _as_vectors(builder, x, limit)
     compare = builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed
     return builder.select(compare("<", limit, x), limit, x)
@@ -160,7 +162,7 @@ def at_most(builder: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
 
 @operation(_vector_among)
 def at_least(builder: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
-    """A NaN in x stays."""
+    """The larger of the two in each lane. A NaN in x stays."""
     x, limit = _as_vectors(builder, x, limit)
     compare = builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed
     return builder.select(compare(">", limit, x), limit, x)
@@ -195,7 +197,8 @@ def total_of(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     lanes = LANES
     while lanes > 1:
         lanes //= 2
-        low, high = (ir.VectorType(I32, lanes)(list(range(start, start + lanes))) for start in (0, lanes))
+        low = ir.VectorType(I32, lanes)(list(range(lanes)))
+        high = ir.VectorType(I32, lanes)(list(range(lanes, 2 * lanes)))
         x = builder.fadd(builder.shuffle_vector(x, x, low), builder.shuffle_vector(x, x, high))
     return builder.extract_element(x, I32(0))
 
@@ -216,7 +219,7 @@ def load_floats(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.
 
 @operation(FLOATS)
 def load_one_float(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> ir.Value:
-    """In every lane."""
+    """One FP32 number, in every lane."""
     return broadcast(builder, read(builder, memory, index, F32), FLOATS.llvm)
 
 
@@ -247,19 +250,19 @@ def store_floats(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir
 
 @operation(types.none)
 def store_one_float(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
-    """The first lane."""
+    """Store the first lane."""
     write(builder, memory, index, builder.extract_element(x, I32(0)))
 
 
 @operation(types.none)
 def store_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
-    """The low half of each lane."""
+    """Store the low 16 bits of each lane."""
     write(builder, memory, index, builder.trunc(x, ir.VectorType(I16, LANES)))
 
 
 @operation(types.none)
 def store_one_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x: ir.Value) -> None:
-    """The low half of the first lane."""
+    """Store the low 16 bits of the first lane."""
     write(builder, memory, index, builder.trunc(builder.extract_element(x, I32(0)), I16))
 
 
@@ -267,6 +270,7 @@ def store_one_uint16(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value, x
 def prefetch(builder: ir.IRBuilder, memory: ir.Value, index: ir.Value) -> None:
     """Start to bring this cache line in. The index may lie outside the memory."""
     address = _locate(builder, memory, index, I8)
+    # The three numbers mean: for reading, into every level of the cache, as data.
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
