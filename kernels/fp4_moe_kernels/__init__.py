@@ -3,6 +3,7 @@
 from fp4_moe_kernels.activation import SWIGLU, SWIGLU_OAI, Activation
 from fp4_moe_kernels.backends.selfcheck import Usage
 from fp4_moe_kernels.exchange import Exchange, Received
+from fp4_moe_kernels.exchange.messages import pack_messages, unpack_messages
 from fp4_moe_kernels.experts import Fp4Experts
 from fp4_moe_kernels.formats.arena import ScaleArena
 from fp4_moe_kernels.formats.layouts import (
@@ -16,7 +17,6 @@ from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.rows import Quantized
 from fp4_moe_kernels.formats.weights import ExpertWeights, Projection
 from fp4_moe_kernels.gemm.tiles import Tile, Tiles
-from fp4_moe_kernels.messages import pack_messages, unpack_messages
 from fp4_moe_kernels.quantizer import quantize
 
 __all__ = [

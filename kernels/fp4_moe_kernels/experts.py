@@ -14,7 +14,7 @@ from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, check_tiles
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_cpu_fault, find_fault
-from fp4_moe_kernels.formats.message import TokenFormat
+from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.gemm.base import GroupedGemm
@@ -103,25 +103,33 @@ class Fp4Experts(nn.Module):
         """`hopper`, `blackwell`, `mma`, `portable`, `cpu` or `torch`."""
         return self.layer.name
 
+    @property
+    def input_scale(self) -> Tensor | None:
+        """The global scale that tokens are quantized with: an FP32 scalar for `nvfp4_static`, and otherwise None."""
+        return self.layer.input_scale
+
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts} x {self.hidden} x {self.intermediate}"
         return f"{sizes}, weights={self.weight_format}, activations={self.activations}, kernel={self.kernel}"
 
-    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None
+    ) -> Tensor:
         """Each token's weighted sum over its experts, shaped and typed like x.
 
         x: BF16 or FP16 [tokens, hidden]. topk_weights: [tokens, top_k]. topk_ids: integers, likewise.
         expert_map: for each id, the expert that this layer holds it as, or -1.
         An id that is negative, too large or mapped to -1 adds nothing, whatever its weight.
+
+        x may also be the `Messages` of an exchange, whose senders have called `move_weights_to_inputs`.
         """
         self._check_call(x, topk_weights, topk_ids, expert_map)
         if not topk_ids.numel():
-            return torch.zeros_like(x)
-        if topk_weights.dtype != torch.float32:
-            topk_weights = topk_weights.float()
-        if x.requires_grad or topk_weights.requires_grad:
-            x, topk_weights = x.detach(), topk_weights.detach()
-        x, topk_weights = self.move_weights_to_inputs(x, topk_weights)
+            return torch.zeros(len(topk_ids), self.hidden, dtype=x.dtype, device=self.device)
+        if topk_weights.dtype != torch.float32 or topk_weights.requires_grad:
+            topk_weights = topk_weights.detach().float()
+        if isinstance(x, Tensor):
+            x, topk_weights = self.move_weights_to_inputs(x.detach() if x.requires_grad else x, topk_weights)
         return self.layer.forward(x, topk_weights, topk_ids, expert_map)
 
     def move_weights_to_inputs(self, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,12 +143,21 @@ class Fp4Experts(nn.Module):
         """The messages that an `Exchange` must send to these experts."""
         return TokenFormat.of(self.activation_format, self.hidden, top_k)
 
-    def _check_call(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> None:
+    def _check_call(
+        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+    ) -> None:
         shape = topk_ids.shape
-        if len(shape) != 2 or x.shape != (shape[0], self.hidden) or topk_weights.shape != shape:
+        if isinstance(x, Messages):
+            self._check_messages(x)
+            rows = x.slots
+            width = x.format.slot_size
+        else:
+            rows = x
+            width = self.hidden
+        if len(shape) != 2 or rows.shape != (shape[0], width) or topk_weights.shape != shape:
             raise ValueError(
-                f"Expected x [tokens, {self.hidden}], and topk_weights and topk_ids [tokens, top_k]; "
-                f"got {list(x.shape)}, {list(topk_weights.shape)} and {list(shape)}."
+                f"Expected x [tokens, {width}], and topk_weights and topk_ids [tokens, top_k]; "
+                f"got {list(rows.shape)}, {list(topk_weights.shape)} and {list(shape)}."
             )
         check_sizes(self.num_experts, self.hidden, self.intermediate, shape[1])
         if topk_ids.dtype not in (torch.int32, torch.int64):
@@ -151,12 +168,22 @@ class Fp4Experts(nn.Module):
             )
         if x.dtype not in self.input_types:
             raise ValueError(f"x must be bfloat16 or float16, not {x.dtype}.")
-        for tensor in (x, topk_weights, topk_ids, expert_map):
+        for tensor in (rows, topk_weights, topk_ids, expert_map):
             if tensor is not None and tensor.device != self.device:
                 raise ValueError(
                     f"An input is on {tensor.device}, but the experts were built for {self.device}. "
                     "Move the input, or load the experts on its device."
                 )
+
+    def _check_messages(self, messages: Messages) -> None:
+        format = messages.format
+        if format.spec != self.activation_format or format.hidden != self.hidden:
+            raise ValueError(f"These experts ({self.extra_repr()}) cannot read {format}. Use their token_format.")
+        if messages.slots.dtype != torch.uint8 or messages.dtype not in (torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"Messages are uint8 and hold bfloat16 or float16 tokens, not {messages.slots.dtype} "
+                f"and {messages.dtype}."
+            )
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Other formats and kernels encode the same weights in other bytes, often of the very same shape."""

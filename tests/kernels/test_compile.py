@@ -179,9 +179,10 @@ def test_portable_tiles_fit_each_gpu(compiler, case):
 )
 def test_wire_kernels_compile_with_wide_loads_and_no_spills(compiler, gpu, format):
     kernels = compiler(compile_wire, gpu, format)
-    for name in ("pack", "send", "unpack"):
+    for name in ("pack", "send", "unpack", "return", "return by choice", "sum"):
         assert re.search(r"ld\.global\S*\.v4|load_dwordx4", kernels[name].assembly), name
         assert not sass.spills(sass.opcodes(kernels[name].sass))
+    assert re.search(r"st\.global\S*\.v4|store_dwordx4", kernels["return"].assembly)
     if format.prequantized or format.format == "bf16":  # bytes pass through, with no quantizer compiled in
         assert not re.search(r"(mul|max|min|div|fma)\S*\.f32|cvt\S*\.f32", kernels["send"].assembly)
     if "handshake" in kernels:

@@ -6,12 +6,34 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4_moe_kernels import ScaleArena, TokenFormat, get_block_scale_offset, pack_messages, quantize, unpack_messages
+from fp4_moe_kernels import (
+    Fp4Experts,
+    ScaleArena,
+    TokenFormat,
+    get_block_scale_offset,
+    pack_messages,
+    quantize,
+    unpack_messages,
+)
 from fp4_moe_kernels.exchange.received import sort_by_group, unpack_groups
+from fp4_moe_kernels.exchange.send import Destination, Outgoing, plan_send, send
+from fp4_moe_kernels.exchange.transport import Inbox
+from fp4_moe_kernels.formats.message import Messages, pack_slots_torch
 from fp4_moe_kernels.formats.spec import FORMATS
-from support.cases import assert_same_bytes, poisoned_memory, vectors
+from fp4_moe_kernels.target import target_of
+from support.cases import assert_same_bytes, make_batch, make_weights, poisoned_memory, vectors
 
 LAYOUT = vectors("layout")
+VECTOR_FIELDS = (
+    "quant_size",
+    "scales_size",
+    "token_size",
+    "scales_offset",
+    "global_scale_offset",
+    "src_info_offset",
+    "topk_info_offset",
+    "msg_size",
+)
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
@@ -26,9 +48,8 @@ def tokens(format, count, seed=0):
 )
 def test_sizes_and_offsets_equal_the_vectors(name, key):
     for parameters, want in zip(LAYOUT["message.params"].tolist(), LAYOUT[f"message.{key}"].tolist(), strict=True):
-        f = TokenFormat(name, *parameters)
-        assert want == [f.quant_size, f.scales_size, f.token_size, f.scales_offset, f.global_scale_offset or -1,
-                        f.src_info_offset, f.topk_info_offset, f.msg_size]  # fmt: skip
+        format = TokenFormat(name, *parameters)
+        assert [getattr(format, field) or -1 for field in VECTOR_FIELDS] == want
 
 
 def test_sizes_that_the_vectors_lack():
@@ -42,11 +63,13 @@ def test_sizes_that_the_vectors_lack():
 @BACKENDS
 def test_one_message_byte_by_byte(device, backend):
     x = torch.zeros(2, 48, dtype=torch.bfloat16, device=device)
-    x[1, :2], x[1, 47] = torch.tensor([2688.0, -1344.0]), 6
+    x[1, :2] = torch.tensor([2688.0, -1344.0])
+    x[1, 47] = 6
     ids = torch.tensor([[0, 1], [513, -1]], device=device)
     with poisoned_memory():
         message = pack_messages(TokenFormat("nvfp4", 48, 2), x, ids, backend=backend)[1]
-    payload, scales = bytes([0xD7, *[0] * 22, 0x70]), bytes([0x7E, 0, 0x38, 0x80, 0x3F])
+    payload = bytes([0xD7, *[0] * 22, 0x70])
+    scales = bytes([0x7E, 0, 0x38, 0x80, 0x3F])
     fields = [payload.ljust(32, b"\0"), scales, struct.pack("<i", 1), struct.pack("<HH", 513, 0xFFFF)]
     assert bytes(message.tolist()) == b"".join(field.ljust(16, b"\0") for field in fields)
 
@@ -94,22 +117,88 @@ def test_prequantized_rows_pass_through_unchanged(device, backend, format):
     assert torch.equal(format.expert_ids(messages), ids)
 
 
+@given(format=formats(), count=st.integers(0, 3), spare=st.integers(0, 2))
+def test_a_slot_holds_the_token_its_ids_and_its_weights(device, format, count, spare):
+    x, ids = tokens(format, count)
+    weights = torch.randn(ids.shape, generator=torch.Generator().manual_seed(0))
+    scale = torch.tensor(3.0) if format.format == "nvfp4_static" else None
+    slots = pack_slots_torch(format, x, ids, weights, scale, count + spare)
+    inbox = Inbox.of(format, slots, [count + spare])
+    assert torch.equal(inbox.topk_ids[:count], ids)
+    assert inbox.topk_ids[count:].eq(-1).all()
+    assert torch.equal(inbox.topk_weights[:count], weights)
+    shared = format.token_size if format.format == "bf16" else format.msg_size
+    assert torch.equal(slots[:count, :shared], pack_messages(format, x, ids, global_scale=scale)[:, :shared])
+
+    written = torch.full_like(slots, 0xAA, device=device)
+    outgoing = Outgoing(x.to(device), ids.to(device), weights.to(device), scale and scale.to(device))
+    send(
+        plan_send(format, format.slot_trailer, target_of(device).features),
+        outgoing,
+        count + spare,
+        Destination(written),
+    )
+    assert torch.equal(written[:count].cpu(), slots[:count])
+    assert torch.equal(written[:, format.token_size :].cpu(), slots[:, format.token_size :])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_slot_is_larger_than_what_an_all_gather_sends(name):
+    """That is the 16-bit row, and an int32 id and an FP32 weight for each choice."""
+    for hidden in (64, 2880, 7168):
+        for top_k in range(1, 33):
+            assert TokenFormat(name, hidden, top_k).slot_size <= 2 * hidden + 8 * top_k
+
+
+def test_experts_take_messages_and_check_them():
+    weights = make_weights()
+    experts = Fp4Experts(weights, "nvfp4", backend="torch")
+    x, topk_weights, ids = make_batch(weights, 3)
+    format = experts.token_format(top_k=2)
+    slots = pack_slots_torch(format, x, ids, topk_weights, global_scale=None, num_slots=3)
+    messages = Messages(format, slots, x.dtype)
+    assert torch.equal(experts(messages, topk_weights, ids), experts(x, topk_weights, ids))
+    assert experts(messages._replace(slots=slots[:0]), topk_weights[:0], ids[:0]).shape == (0, weights.hidden)
+    for change, complaint in (
+        ({"format": replace(format, format="mxfp4", scale_rule=None)}, "cannot read"),
+        ({"format": replace(format, hidden=64)}, "cannot read"),
+        ({"slots": slots[:2]}, "Expected x"),
+        ({"slots": slots[:, : format.msg_size]}, "Expected x"),
+        ({"slots": slots.char()}, "uint8"),
+        ({"dtype": torch.float32}, "bfloat16 or float16"),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            experts(messages._replace(**change), topk_weights, ids)
+
+
 def received(format, scales, groups, rows_per_group, device, backend):
     """Messages that carry these scales, unpacked into these groups."""
     rows = torch.zeros(len(scales), format.token_size, dtype=torch.uint8)
     rows[:, format.scales_offset : format.scales_offset + scales.shape[1]] = scales
     inbox = pack_messages(format, rows, groups[:, None]).to(device)
-    grouping = sort_by_group(groups[:, None].to(device), int(groups.max()) + 2, 1, len(scales))
+    zeros = torch.zeros(len(scales), dtype=torch.int32, device=device)
+    grouping = sort_by_group(
+        groups[:, None].to(device), zeros, num_groups=int(groups.max()) + 2, num_senders=1, num_rows=len(scales)
+    )
     with poisoned_memory():
         return unpack_groups(
-            format, inbox, grouping, 1, rows_per_group, None, None, torch.bfloat16, backend == "triton"
+            format,
+            inbox,
+            grouping,
+            token_of_slot=zeros,
+            rows_per_group=rows_per_group,
+            arena=None,
+            global_scale=None,
+            dtype=torch.bfloat16,
+            use_triton=backend == "triton",
         )
 
 
 @BACKENDS
 def test_each_expert_starts_a_fresh_tile_and_later_tiles_are_untouched(device, backend):
     format = TokenFormat("mxfp4", 6 * 32, 1, prequantized=True, scale_layout="interleaved")
-    offsets, want = LAYOUT["grouped.row_offsets"], LAYOUT["grouped.flat"]
+    offsets = LAYOUT["grouped.row_offsets"]
+    want = LAYOUT["grouped.flat"]
     got = received(format, LAYOUT["grouped.scales"], torch.repeat_interleave(offsets.diff()), 0, device, backend)
     assert got.row_offsets.tolist() == offsets.tolist()
     assert torch.equal(got.rows.scales[: len(want)].cpu(), want)
@@ -120,7 +209,8 @@ def test_each_expert_starts_a_fresh_tile_and_later_tiles_are_untouched(device, b
 @BACKENDS
 def test_the_receiver_preshuffles_for_cdna4(device, backend):
     format = TokenFormat("mxfp4", 24 * 32, 1, prequantized=True, scale_layout="cdna4")
-    scales, want = LAYOUT["preshuffle.scales"].flatten(0, 1), LAYOUT["preshuffle.flat"].flatten()
+    scales = LAYOUT["preshuffle.scales"].flatten(0, 1)
+    want = LAYOUT["preshuffle.flat"].flatten()
     groups = torch.arange(3).repeat_interleave(96)
     assert torch.equal(received(format, scales, groups, 96, device, backend).rows.scales[: len(want)].cpu(), want)
     bands = received(format, scales[:5], groups[:5], 96, device, backend).rows.scales.view(-1, 32 * 24).cpu()
@@ -133,7 +223,8 @@ def test_the_arena_lies_behind_the_messages():
     messages = pack_messages(format, *tokens(format, 2))
     arena = ScaleArena(format, num_experts=2, rows_per_expert=256, message_capacity=10)
     allocation = torch.full((arena.offset + arena.size,), 0xAA, dtype=torch.uint8)
-    want, places = allocation.clone(), (torch.tensor([1, 0]), torch.tensor([130, 3]))
+    want = allocation.clone()
+    places = (torch.tensor([1, 0]), torch.tensor([130, 3]))
     replace(arena, message_capacity=0).scatter_row_scales(allocation, messages, *places)
     assert torch.equal(allocation, want)
     for message, row in zip(messages, (256 + 130, 3), strict=True):

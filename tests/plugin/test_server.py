@@ -96,16 +96,22 @@ def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, t
     with serving(model.folder, tmp_path / "two", *flags, environment=spy, dispatch=dispatch) as server:
         traffic.write_text("")
         _, first = server.generate(sequences[:1, :20].tolist(), new_tokens=1)
-        calls = [line.split() for line in traffic.read_text().splitlines()]
+        sizes = Counter(int(line) for line in traffic.read_text().splitlines())
         _, got = server.generate(sequences[:, :-1].tolist(), new_tokens=1)
     assert "activations nvfp4 (as the checkpoint declares)" in server.log.read_text()
     assert "exchange (112 bytes a message, against 256 in 16 bits)" in server.log.read_text()
     # Until a second rounding flips an FP4 code, ranks differ from one rank by BF16 rounding alone.
     assert (got - want).abs().median() < 0.03
     assert (first - want[:1, :20]).abs().median() < 0.03
-    # Two ranks, two layers: 20 slots for each rank go out, and as many rows of BF16 come back.
-    sizes = Counter(int(size) for rows, size in calls if int(rows) == 2 * 20)
-    assert sizes == {2 * 20 * 2 * HIDDEN: 4} | ({2 * 20 * (112 + 16): 4} if dispatch == "auto" else {})
+    if dispatch == "one_sided":
+        assert not sizes
+        return
+    # In each of two layers, one rank sends the prompt's 20 slots and gets 20 rows of BF16 back. In every other
+    # call a rank has only vLLM's one dummy token.
+    slot = 112 + 16
+    row = 2 * HIDDEN
+    assert (sizes.pop(20 * slot), sizes.pop(20 * row)) == (2, 2)
+    assert set(sizes) == {slot, row}
 
 
 @pytest.mark.slow

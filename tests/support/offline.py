@@ -18,15 +18,15 @@ from fp4_moe_kernels import SWIGLU, Activation
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.selfcheck import find_fault
-from fp4_moe_kernels.exchange.send import pack_triton, plan_send
+from fp4_moe_kernels.exchange.returns import ReturnPlan, sum_returned_rows, write_returned_rows
+from fp4_moe_kernels.exchange.send import Destination, Outgoing, pack_triton, plan_send, send
 from fp4_moe_kernels.exchange.signal import _handshake_kernel
+from fp4_moe_kernels.exchange.unpack import RowMap, allocate_rows, unpack_into_triton
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, get_format
-from fp4_moe_kernels.messages import allocate_rows
 from fp4_moe_kernels.ops.launch import LAUNCHES
 from fp4_moe_kernels.ops.quantize import quantize_triton
-from fp4_moe_kernels.ops.receive import unpack_triton
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of
 
@@ -197,12 +197,21 @@ def compile_wire(gpu, format):
         ids, raw = torch.empty(4, format.top_k, dtype=torch.int32), torch.empty(4, format.msg_size, dtype=torch.uint8)
         scale, peers = torch.empty(()) if format.spec.row_scale == "static" else None, torch.empty(8, dtype=torch.int64)
         arena = format.layout if format.scale_layout == "interleaved" else None
-        send = plan_send(format, target.features, format.slot_size, ranks=8, rank=1, num_experts=256, arena=arena)
+        sending = plan_send(
+            format, format.slot_trailer, target.features, num_ranks=8, rank=1, num_experts=256, arena=arena
+        )
+        destination = Destination(raw, peer_offsets=peers, arena=arena and raw, arena_rows=arena and ids)
         out = allocate_rows(format, 4, 128, scale, torch.bfloat16, x.device)
+        back = ReturnPlan(format.hidden, format.top_k, False, num_experts=256, num_ranks=8, rank=1, capacity=64)
+        by_choice = replace(back, row_per_choice=True)
+        rows = torch.empty(4, format.hidden, dtype=torch.bfloat16)
         steps = {
             "pack": lambda: pack_triton(format, x, ids, scale, target.features),
-            "send": lambda: send(4, x, scale, ids, ids.float(), ids, raw, peers, arena and raw, arena and ids, 4, 0, 0),
-            "unpack": lambda: unpack_triton(format, raw, out, ids),
+            "send": lambda: send(sending, Outgoing(x, ids, ids.float(), scale), 4, destination, owners=ids),
+            "unpack": lambda: unpack_into_triton(format, raw, out, RowMap(ids, ids, ids)),
+            "return": lambda: write_returned_rows(back, rows, ids, ids, ids, rows, peers),
+            "return by choice": lambda: write_returned_rows(by_choice, rows, ids, ids, ids, rows, peers),
+            "sum": lambda: sum_returned_rows(back, rows, ids, owners=ids),
         }
         if format.spec.element and not format.prequantized:
             steps["quantize"] = lambda: quantize_triton(

@@ -1,4 +1,4 @@
-"""A vLLM worker extension that logs the rows and bytes of each all-to-all, on every rank."""
+"""A vLLM worker extension that logs the bytes that each all-to-all sends to other ranks."""
 
 import os
 from pathlib import Path
@@ -8,10 +8,10 @@ import torch.distributed as dist
 _all_to_all = dist.all_to_all_single
 
 
-def _logged(output, source, *args, **kwargs):
+def _logged(output, source, bytes_from, bytes_to, group):
     with Path(os.environ["TRAFFIC_LOG"]).open("a") as log:
-        log.write(f"{len(source)} {source.nbytes}\n")
-    return _all_to_all(output, source, *args, **kwargs)
+        log.write(f"{sum(bytes_to) - bytes_to[dist.get_rank(group)]}\n")
+    return _all_to_all(output, source, bytes_from, bytes_to, group=group)
 
 
 dist.all_to_all_single = _logged

@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any, get_args
 
-import torch
 from vllm.config import ModelConfig
 from vllm.distributed import get_dp_group, get_ep_group
 from vllm.forward_context import get_forward_context
@@ -21,6 +20,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_hf_file_to_dict
 
 from fp4_moe_kernels import SWIGLU_OAI, Activation
+from fp4_moe_kernels.exchange.ranks import AllToAll
 from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.errors import CheckpointError
@@ -177,14 +177,9 @@ def largest_batch(moe_config: Any) -> int:
     return math.ceil(int(tokens_by_rank.max()) / moe_config.sp_size)
 
 
-def capturable_all_to_all(group: Any) -> Callable[[torch.Tensor, torch.Tensor], None] | None:
+def capturable_all_to_all(group: Any) -> AllToAll | None:
     """An all-to-all on vLLM's own binding of NCCL, which it captures in CUDA graphs; None if the group has none."""
     nccl = getattr(group.device_communicator, "pynccl_comm", None)
     if nccl is None or nccl.disabled:
         return None
-
-    def all_to_all(output: torch.Tensor, source: torch.Tensor) -> None:
-        sizes = [len(source) // group.world_size] * group.world_size
-        nccl.all_to_all_single(output, source, sizes, sizes)
-
-    return all_to_all
+    return nccl.all_to_all_single

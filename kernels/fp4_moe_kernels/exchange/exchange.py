@@ -1,21 +1,24 @@
 """`Exchange`: a token travels once to each rank that owns any of its experts, and comes back as one row."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
 from fp4_moe_kernels.backends.base import local_experts
-from fp4_moe_kernels.exchange.received import Received, sort_by_group, unpack_groups
-from fp4_moe_kernels.exchange.transports import AllToAll, Collective, OneSided, Ranks, Tokens
+from fp4_moe_kernels.exchange.messages import check_tokens
+from fp4_moe_kernels.exchange.one_sided import OneSided
+from fp4_moe_kernels.exchange.ranks import AllToAll, Ranks
+from fp4_moe_kernels.exchange.received import Grouping, Received, sort_by_group, unpack_groups
+from fp4_moe_kernels.exchange.send import Outgoing
+from fp4_moe_kernels.exchange.transport import Collective, Inbox, Transport
 from fp4_moe_kernels.experts import Fp4Experts
-from fp4_moe_kernels.formats.message import NO_EXPERT, Messages, TokenFormat, read_field
+from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import round_up
-from fp4_moe_kernels.messages import check_tokens
 from fp4_moe_kernels.ops.combine import plan_combine
 from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.route import Router, Routing
@@ -24,29 +27,30 @@ from fp4_moe_kernels.target import Features, launching_on, target_of, uses_trito
 
 
 @dataclass(frozen=True)
-class _Round:
-    """What a dispatch leaves for its combine."""
+class _Dispatched:
+    """What a dispatch leaves for its combine.
 
-    tokens: int
-    ids: Tensor
-    weights: Tensor
+    topk_ids: [tokens, top_k], of the tokens that this rank sent.
+    row_of_pair: int32 [slots, top_k], the received row of each pair in the inbox that has its expert here.
+    """
+
+    topk_ids: Tensor
+    inbox: Inbox
     row_of_pair: Tensor
-    has_shared: bool
-    rows: int
+    num_rows: int
+    has_shared_expert: bool
 
 
 class Exchange:
     """Every rank of `group` makes one with the same arguments, and makes the same calls in the same order.
 
-    Sizes are fixed by the arguments and nothing waits for the host, so CUDA graphs capture the calls.
-
     capacity: the most tokens that a rank sends in one round.
     owners: the rank of each expert, or -1; by default equal runs in order. A rank numbers its own in order.
     one_sided: write straight into the peers' memory, instead of calling an all-to-all. It needs Triton.
     arena: with `one_sided`, senders also write each expert's interleaved scales for the receiver.
-    timeout: seconds that a one-sided dispatch waits for its peers before it fails.
+    timeout: seconds that a one-sided exchange waits for its peers before it fails.
     max_padded_rows: the rows that each group has in the CDNA4 layout or the arena; by default, enough.
-    all_to_all: takes the place of `torch.distributed.all_to_all_single`.
+    all_to_all: takes the place of `torch.distributed.all_to_all_single`, with its first four arguments.
     """
 
     def __init__(
@@ -65,73 +69,72 @@ class Exchange:
         max_padded_rows: int | None = None,
         all_to_all: AllToAll | None = None,
     ) -> None:
-        rank, size = dist.get_rank(group), dist.get_world_size(group)
-        if owners is None and num_experts % size:
-            raise ValueError(f"{num_experts} experts do not divide among {size} ranks. Give owners.")
-        owners = owners or [expert * size // num_experts for expert in range(num_experts)]
-        if not (0 < len(owners) == num_experts < NO_EXPERT and capacity > 0 and max(owners) < size and rank in owners):
-            raise ValueError(
-                f"An exchange needs a positive capacity and 1 to {NO_EXPERT - 1} experts, each owned by one of the "
-                f"{size} ranks, with at least one on every rank."
-            )
+        if capacity <= 0:
+            raise ValueError(f"An exchange needs a positive capacity, not {capacity}.")
         if arena and not (one_sided and format.scale_layout == "interleaved"):
             raise ValueError('The arena needs one_sided=True and a format with scale_layout="interleaved".')
-        band = format.layout.band
-        self.rows_per_group = max_padded_rows or round_up(size * capacity, band)
-        if self.rows_per_group % band or self.rows_per_group < size * capacity:
-            raise ValueError(
-                f"One expert can get all {size * capacity} tokens, so max_padded_rows must be at least that, "
-                f"and a multiple of {band}; it is {max_padded_rows}."
-            )
-        self.format, self.capacity, self.has_arena = format, capacity, arena
-        self.device = torch.empty(0, device=device).device
-        backend = "triton" if one_sided and backend == "auto" else backend
-        self.triton = uses_triton(backend, target_of(self.device, backend))
-        if one_sided and not self.triton:
+        self.format = format
+        self.capacity = capacity
+        self.has_arena = arena
+        self.device = torch.empty(0, device=device).device  # `cuda` becomes `cuda:0`, as a tensor names it
+        if one_sided and backend == "auto":
+            backend = "triton"
+        self.use_triton = uses_triton(backend, target_of(self.device, backend))
+        if one_sided and not self.use_triton:
             raise ValueError("One-sided dispatch is done by Triton kernels. Use the triton backend.")
 
-        held = [0] * (size + 1)
-        places = []  # of each expert on its owner
-        for owner in owners:
-            places.append(held[owner])
-            held[owner] += 1
-        table = torch.tensor([owners, places], dtype=torch.int32, device=self.device)
-        self.num_local, self._places = held[rank], table[1].clone()
-        self.expert_map = self._places.where(table[0] == rank, -1)
-        all_to_all = all_to_all or functools.partial(dist.all_to_all_single, group=group)
-        self._ranks = Ranks(group, rank, size, table[0].clone(), all_to_all)
-        self._transport: Collective | OneSided = (
-            OneSided(format, self._ranks, capacity, max(held[:size]) * self.rows_per_group * arena, timeout)
-            if one_sided
-            else Collective(format, self._ranks, self.triton)
-        )
-        self._round: _Round | None = None
+        ranks = Ranks(group, num_experts, owners, self.device, all_to_all)
+        self._ranks = ranks
+        self.num_local = ranks.experts_held[ranks.rank]
+        self.expert_map = ranks.local_numbers.where(ranks.owners == ranks.rank, -1)
+        self.rows_per_group = _rows_per_group(format, ranks.size * capacity, max_padded_rows)
+        self._transport: Transport
+        if one_sided:
+            arena_rows = max(ranks.experts_held) * self.rows_per_group if arena else 0
+            self._transport = OneSided(format, ranks, capacity, arena_rows, timeout)
+        else:
+            self._transport = Collective(format, ranks, capacity, self.use_triton)
+        self._dispatched: _Dispatched | None = None
 
     def __call__(
-        self, experts: Fp4Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, most_tokens: int | None = None
+        self,
+        experts: Fp4Experts,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        most_tokens: int | None = None,
+        *,
+        token_counts: Sequence[int] | None = None,
     ) -> Tensor:
-        """The whole layer, where `experts` holds this rank's share.
+        """The whole layer, where `experts` holds this rank's share. Tensors are as for `Fp4Experts.forward`.
 
-        most_tokens: the largest batch on any rank, the same number on all. With it, no more slots than that are
-        sent, and a batch over the capacity goes in several rounds. Without it, such a batch is an error.
+        token_counts: every rank's number of tokens, the same list on all. With it, the host never waits.
+            Without it, the ranks first tell each other their numbers; or, while a CUDA graph is being captured,
+            each is padded to `most_tokens` or the capacity.
+        most_tokens: a limit for the batch of any rank, the same number on all.
+
+        With either, a batch over the capacity goes in several rounds. With neither, it is an error.
         """
-        format = self.format
-        takes = experts.activation_format, experts.hidden, experts.num_experts
-        if format.prequantized or self.has_arena or (format.spec, format.hidden, self.num_local) != takes:
-            raise ValueError(
-                f"These experts ({experts.extra_repr()}) do not fit an exchange of {self.format} with "
-                f"{self.num_local} experts here. Use experts.token_format(top_k), and no arena."
-            )
-        x, topk_weights = experts.move_weights_to_inputs(x, topk_weights)
-        total = self._check(x, topk_weights, topk_ids, most_tokens)
+        self._check_experts(experts)
+        self._check_inputs(x, topk_weights, topk_ids)
+        x, topk_weights = experts.move_weights_to_inputs(x.detach(), topk_weights.detach().float())
+        if token_counts is None and most_tokens is None:
+            counts = self._counts(len(x), token_counts=None, limit=self.capacity, limit_name="capacity")
+        else:
+            counts = self._counts(len(x), token_counts, limit=most_tokens, limit_name="most_tokens")
+
         results = []
-        for first in range(0, total, self.capacity):
-            part, slots = slice(first, first + self.capacity), min(self.capacity, total - first)
-            tokens = Tokens(x[part], experts.layer.input_scale, topk_ids[part], topk_weights[part].float())
-            inbox, ids, weights = self._deliver(tokens, slots)
-            partial = experts.layer.forward(Messages(format, inbox, x.dtype), weights, ids, self.expert_map)
-            results.append(self._send_back(partial, len(tokens.x)))
-        return results[0] if len(results) == 1 else torch.cat([x[:0], *results])
+        for round in range(triton.cdiv(max(counts), self.capacity)):
+            first = round * self.capacity
+            part = slice(first, first + self.capacity)
+            tokens = Outgoing(x[part], topk_ids[part], topk_weights[part], experts.input_scale)
+            inbox = self._deliver(tokens, [min(max(count - first, 0), self.capacity) for count in counts])
+            messages = Messages(self.format, inbox.slots, x.dtype)
+            rows = experts.forward(messages, inbox.topk_weights, inbox.topk_ids, self.expert_map)
+            results.append(self._send_back(rows, inbox, tokens.topk_ids))
+        if not results:  # no rank has a token
+            return torch.empty_like(x)
+        return results[0] if len(results) == 1 else torch.cat(results)
 
     def dispatch(
         self,
@@ -141,31 +144,45 @@ class Exchange:
         *,
         global_scale: float | Tensor | None = None,
         shared_expert: bool = False,
+        token_counts: Sequence[int] | None = None,
     ) -> Received:
-        """Send the tokens, and unpack what arrives by expert. `combine` must come next.
+        """Send up to `capacity` tokens, and unpack what arrives by expert. `combine` must come next.
 
+        topk_weights: [tokens, top_k], or None for ones.
         shared_expert: this rank's own tokens come first, as group 0. They are never sent.
+        token_counts: as for a call of the exchange itself.
         """
         if shared_expert and self.has_arena:
             raise ValueError("The arena has no rows for a shared expert. Use arena=False.")
-        weights = torch.ones_like(topk_ids, dtype=torch.float32) if topk_weights is None else topk_weights.float()
-        slots, ranks, top_k = self._check(x, weights, topk_ids, None), self._ranks, self.format.top_k
+        if topk_weights is None:
+            topk_weights = torch.ones_like(topk_ids, dtype=torch.float32)
+        self._check_inputs(x, topk_weights, topk_ids)
         scale = static_multiplier(self.format.spec, global_scale, self.device)
-        inbox, ids, weights = self._deliver(Tokens(x, scale, topk_ids, weights), slots)
-        groups = local_experts(ids, self.num_local, self.expert_map)
-        if shared_expert:  # one more choice, which only this rank's own tokens make
-            groups = pad(groups + (groups >= 0), (0, 1), value=-1)
-            groups[ranks.rank * slots : ranks.rank * slots + len(x), -1] = 0
-        rows = slots * (ranks.size * min(top_k, self.num_local) + shared_expert)
-        grouping = sort_by_group(groups, self.num_local + shared_expert, ranks.size, rows)
-        row_of_pair = torch.zeros(groups.numel(), dtype=torch.int32, device=self.device)
-        row_of_pair[grouping.order] = torch.arange(rows, dtype=torch.int32, device=self.device)
-        row_of_pair = row_of_pair.view_as(groups)[:, :top_k].contiguous()
-        self._round = _Round(len(x), ids, weights, row_of_pair, shared_expert, rows)
-        arena = self._transport.arena if self.has_arena and isinstance(self._transport, OneSided) else None
-        dtype = torch.bfloat16 if self.format.prequantized else x.dtype
+        counts = self._counts(len(x), token_counts, limit=self.capacity, limit_name="capacity")
+        inbox = self._deliver(Outgoing(x.detach(), topk_ids, topk_weights.detach().float(), scale), counts)
+
+        # The result has the same shape whatever arrived, so the inbox is padded with slots that name no expert.
+        unused_slots = self._ranks.size * self.capacity - len(inbox.slots)
+        origins = pad(self._transport.origins(inbox), (0, unused_slots))
+        groups = pad(self._groups_of(inbox, len(x), shared_expert), (0, 0, 0, unused_slots), value=-1)
+        grouping = self._sort(groups, origins // self.capacity, shared_expert)
+        self._dispatched = _Dispatched(
+            topk_ids=topk_ids.clone(),
+            inbox=inbox,
+            row_of_pair=grouping.row_of_pair()[: len(inbox.slots), : self.format.top_k].contiguous(),
+            num_rows=len(grouping.pair_of_row),
+            has_shared_expert=shared_expert,
+        )
         return unpack_groups(
-            self.format, inbox, grouping, groups.shape[1], self.rows_per_group, arena, scale, dtype, self.triton
+            self.format,
+            inbox.slots,
+            grouping,
+            token_of_slot=origins % self.capacity,
+            rows_per_group=self.rows_per_group,
+            arena=self._transport.arena if self.has_arena and isinstance(self._transport, OneSided) else None,
+            global_scale=scale,
+            dtype=torch.bfloat16 if self.format.prequantized else x.dtype,
+            use_triton=self.use_triton,
         )
 
     def combine(self, rows: Tensor, weighted: bool = True) -> Tensor:
@@ -174,69 +191,139 @@ class Exchange:
         A shared expert's row is added with weight 1. Unless `weighted`, the result is the rows themselves,
         [tokens, top_k, width], and the shared expert's are left where they are.
         """
-        round = self._round
-        if round is None or rows.ndim != 2 or len(rows) != round.rows or rows.itemsize != 2:
+        dispatched = self._dispatched
+        if dispatched is None or rows.ndim != 2 or len(rows) != dispatched.num_rows or rows.itemsize != 2:
             raise ValueError("combine follows dispatch, and takes one BF16 or FP16 row for each row of its result.")
-        self._round = None
-        if weighted and self.triton:
-            combine = plan_combine(
-                Router(self.num_local, len(self.expert_map), self.format.top_k),
-                hidden=rows.shape[1],
-                width=rows.shape[1],
-                split=1,
-                tokens=len(round.ids),
-                dtype=rows.dtype,
-                features=Features(),
-            )
-            with launching_on(self.device):
-                routing = Routing(round.ids, self.expert_map, row_of_pair=round.row_of_pair)
-                partial = combine(aligned(rows), round.weights, routing)
+        self._dispatched = None
+        inbox = dispatched.inbox
+        if weighted and self.use_triton and len(inbox.slots):
+            results = self._weighted_sums_triton(rows, dispatched)
         else:
-            here = local_experts(round.ids, self.num_local, self.expert_map)[..., None] >= 0
-            partial = rows[round.row_of_pair]
-            partial = (partial * round.weights[..., None]).where(here, 0).sum(1) if weighted else partial.where(here, 0)
-        total = self._send_back(partial.to(rows.dtype), round.tokens)
-        return total + rows[: round.tokens] if weighted and round.has_shared else total
+            is_here = local_experts(inbox.topk_ids, self.num_local, self.expert_map)[..., None] >= 0
+            results = rows[dispatched.row_of_pair]
+            if weighted:
+                results = (results * inbox.topk_weights[..., None]).where(is_here, 0).sum(1).to(rows.dtype)
+            else:
+                results = results.where(is_here, 0)
+        total = self._send_back(results, inbox, dispatched.topk_ids)
+        if weighted and dispatched.has_shared_expert:
+            return total + rows[: len(total)]
+        return total
 
-    def _check(self, x: Tensor, weights: Tensor, ids: Tensor, most_tokens: int | None) -> int:
-        """The slots that every rank will fill."""
-        check_tokens(self.format, x, ids)
-        if weights.shape != ids.shape or x.device != self.device or weights.device != self.device:
-            raise ValueError(f"topk_weights must be shaped like topk_ids, and all inputs be on {self.device}.")
-        if self._round is not None:
-            raise RuntimeError("The last dispatch has had no combine. The two must alternate.")
-        limit = self.capacity if most_tokens is None else most_tokens
-        if len(x) > limit:
+    def _check_experts(self, experts: Fp4Experts) -> None:
+        format = self.format
+        fits = (
+            format.spec == experts.activation_format
+            and format.hidden == experts.hidden
+            and self.num_local == experts.num_experts
+        )
+        if not fits or format.prequantized or self.has_arena:
             raise ValueError(
-                f"{len(x)} tokens are more than the {'capacity' if most_tokens is None else 'most_tokens'} of {limit}. "
-                "Raise the capacity, or pass the largest batch of all ranks as most_tokens."
+                f"These experts ({experts.extra_repr()}) do not fit an exchange of {format} with "
+                f"{self.num_local} experts here. Use experts.token_format(top_k), and no arena."
             )
-        return limit
 
-    def _deliver(self, tokens: Tokens, slots: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The slots that arrived, and their ids and router weights."""
+    def _check_inputs(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+        check_tokens(self.format, x, topk_ids)
+        if topk_weights.shape != topk_ids.shape or x.device != self.device or topk_weights.device != self.device:
+            raise ValueError(f"topk_weights must be shaped like topk_ids, and all inputs be on {self.device}.")
+        if self._dispatched is not None:
+            raise RuntimeError("The last dispatch has had no combine. The two must alternate.")
+
+    def _counts(
+        self, num_tokens: int, token_counts: Sequence[int] | None, limit: int | None, limit_name: str
+    ) -> list[int]:
+        """The slots that each rank fills. `limit` may be None only if `token_counts` is given."""
+        ranks = self._ranks
+        if token_counts is not None:
+            counts = [int(count) for count in token_counts]
+            if len(counts) != ranks.size or min(counts) < 0 or counts[ranks.rank] < num_tokens:
+                raise ValueError(
+                    f"token_counts must give the tokens of each of the {ranks.size} ranks, with at least "
+                    f"{num_tokens} for rank {ranks.rank}; it is {counts}."
+                )
+        elif ranks.is_capturing():
+            assert limit is not None
+            counts = [limit] * ranks.size
+        else:
+            with launching_on(self.device):
+                counts = self._transport.swap_counts(num_tokens)
+        largest = max(num_tokens, *counts)
+        if limit is not None and largest > limit:
+            raise ValueError(
+                f"{largest} tokens are more than the {limit_name} of {limit}. Raise it, or call the exchange itself "
+                "with token_counts alone, which takes several rounds."
+            )
+        return counts
+
+    def _deliver(self, tokens: Outgoing, counts: Sequence[int]) -> Inbox:
         with launching_on(self.device):
             if self.has_arena and isinstance(self._transport, OneSided):
-                inbox = self._transport.deliver(tokens, slots, self._reserve_rows(tokens.ids))
-            else:
-                inbox = self._transport.deliver(tokens, slots)
-        format = self.format
-        return inbox, format.expert_ids(inbox), read_field(inbox, format.msg_size, format.top_k, torch.float32)
+                return self._transport.deliver(tokens, counts, self._reserve_arena_rows(tokens.topk_ids))
+            return self._transport.deliver(tokens, counts)
 
-    def _reserve_rows(self, ids: Tensor) -> Tensor:
-        """Each pair's row in its owner's arena. Within an expert, senders take disjoint ranges in rank order."""
-        ranks, count = self._ranks, len(self.expert_map)
-        everyone = torch.arange(count, dtype=torch.int32, device=self.device).where(ranks.owners >= 0, -1)
-        experts = local_experts(ids, count, everyone)
-        mine = sort_by_group(experts, count, 1, ids.numel())
-        counts = mine.counts.new_empty(ranks.size, count)
-        ranks.all_to_all(counts, mine.counts.view(1, count).repeat(ranks.size, 1))
-        starts = self._places * self.rows_per_group + counts[: ranks.rank].sum(0) - mine.row_offsets[:-1]
-        rows = mine.order.argsort().view_as(ids) + starts[experts]
+    def _send_back(self, rows: Tensor, inbox: Inbox, topk_ids: Tensor) -> Tensor:
+        with launching_on(self.device):
+            return self._transport.send_back(rows, inbox, topk_ids)
+
+    def _reserve_arena_rows(self, topk_ids: Tensor) -> Tensor:
+        """int32 [tokens, top_k]: each pair's row in its owner's arena, or -1.
+
+        Within an expert, senders take disjoint ranges in rank order.
+        """
+        ranks = self._ranks
+        num_experts = len(ranks.owners)
+        owned = torch.arange(num_experts, dtype=torch.int32, device=self.device).where(ranks.owners >= 0, -1)
+        experts = local_experts(topk_ids, num_experts, expert_map=owned)
+        one_sender = experts.new_zeros(len(experts))
+        own = sort_by_group(experts, one_sender, num_groups=num_experts, num_senders=1, num_rows=experts.numel())
+        rows_of_earlier_ranks = ranks.all_gather(own.counts.flatten())[: ranks.rank].sum(0)
+        first_rows = ranks.local_numbers * self.rows_per_group + rows_of_earlier_ranks
+        rows = first_rows[experts] + own.row_of_pair() - own.row_offsets[experts]
         return rows.where(experts >= 0, -1).int()
 
-    def _send_back(self, partial: Tensor, tokens: int) -> Tensor:
-        """Each rank's share of this rank's tokens, summed in FP32 and rounded once."""
-        returned = torch.empty_like(partial)
-        self._ranks.all_to_all(returned, partial)
-        return returned.unflatten(0, (self._ranks.size, -1))[:, :tokens].sum(0)
+    def _groups_of(self, inbox: Inbox, num_tokens: int, shared_expert: bool) -> Tensor:
+        """[slots, choices]: each pair's group, or -1. A shared expert is a last choice of this rank's own tokens."""
+        experts = local_experts(inbox.topk_ids, self.num_local, self.expert_map)
+        if not shared_expert:
+            return experts
+        groups = pad((experts + 1).where(experts >= 0, -1), (0, 1), value=-1)
+        first_own = sum(inbox.counts[: self._ranks.rank])
+        groups[first_own : first_own + num_tokens, -1] = 0
+        return groups
+
+    def _sort(self, groups: Tensor, senders: Tensor, shared_expert: bool) -> Grouping:
+        num_groups = self.num_local
+        num_rows = self._ranks.size * self.capacity * min(self.format.top_k, self.num_local)
+        if shared_expert:
+            num_groups += 1
+            num_rows += self.capacity
+        return sort_by_group(groups, senders, num_groups=num_groups, num_senders=self._ranks.size, num_rows=num_rows)
+
+    def _weighted_sums_triton(self, rows: Tensor, dispatched: _Dispatched) -> Tensor:
+        """[slots, width]: each slot's weighted sum over its experts on this rank."""
+        inbox = dispatched.inbox
+        width = rows.shape[1]
+        combine = plan_combine(
+            Router(self.num_local, len(self.expert_map), self.format.top_k),
+            hidden=width,
+            width=width,
+            split=1,
+            tokens=len(inbox.slots),
+            dtype=rows.dtype,
+            features=Features(),
+        )
+        routing = Routing(inbox.topk_ids, self.expert_map, row_of_pair=dispatched.row_of_pair)
+        with launching_on(self.device):
+            return combine(aligned(rows), inbox.topk_weights, routing)
+
+
+def _rows_per_group(format: TokenFormat, most_rows: int, max_padded_rows: int | None) -> int:
+    band = format.layout.band
+    rows = max_padded_rows or round_up(most_rows, band)
+    if rows % band or rows < most_rows:
+        raise ValueError(
+            f"One expert can get all {most_rows} tokens, so max_padded_rows must be at least that, "
+            f"and a multiple of {band}; it is {max_padded_rows}."
+        )
+    return rows

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from fp4_moe_kernels.exchange.send import pack_triton
-from fp4_moe_kernels.formats.message import TokenFormat, pack_torch, unpack_torch
-from fp4_moe_kernels.formats.rows import Quantized, allocate_quantized
+from fp4_moe_kernels.exchange.unpack import allocate_rows, unpack_into
+from fp4_moe_kernels.formats.message import TokenFormat, pack_torch
+from fp4_moe_kernels.formats.rows import Quantized
 from fp4_moe_kernels.formats.spec import round_up
-from fp4_moe_kernels.ops.receive import unpack_triton
 from fp4_moe_kernels.quantizer import static_multiplier
 from fp4_moe_kernels.target import launching_on, target_of, uses_triton
 
@@ -20,9 +20,14 @@ def pack_messages(
     global_scale: float | Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """uint8 [tokens, msg_size]. x: BF16 or FP16 [tokens, hidden], or uint8 [tokens, token_size] if prequantized."""
+    """One message for each token, as uint8 [tokens, msg_size].
+
+    x: BF16 or FP16 [tokens, hidden], or uint8 [tokens, token_size] if prequantized.
+    topk_ids: int32 or int64 [tokens, top_k].
+    """
     check_tokens(format, x, topk_ids)
-    scale, target = static_multiplier(format.spec, global_scale, x.device), target_of(x.device, backend)
+    scale = static_multiplier(format.spec, global_scale, x.device)
+    target = target_of(x.device, backend)
     if not uses_triton(backend, target):
         return pack_torch(format, x.detach(), topk_ids, scale)
     with launching_on(x.device):
@@ -37,7 +42,7 @@ def unpack_messages(
     dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> Quantized:
-    """Payload, scales in the format's layout, and row scales.
+    """uint8 [messages, msg_size] to their payload, block scales in the format's layout, and row scales.
 
     A message holds neither the `dtype` of a `bf16` payload nor the `global_scale` of `nvfp4_static`, so those formats
     need what the sender used. `format.expert_ids` and `format.source_indices` read the trailer.
@@ -50,17 +55,17 @@ def unpack_messages(
         raise ValueError("A message of nvfp4_static does not hold its global scale. Give the sender's global_scale.")
     dtype = dtype or torch.bfloat16
     scale = static_multiplier(format.spec, global_scale, messages.device)
-    out = allocate_rows(
-        format, len(messages), round_up(len(messages), format.layout.band), scale, dtype, messages.device
-    )
-    unpack_into(format, messages, out, None, uses_triton(backend, target_of(messages.device, backend)))
+    scale_rows = round_up(len(messages), format.layout.band)
+    out = allocate_rows(format, len(messages), scale_rows, scale, dtype, messages.device)
+    use_triton = uses_triton(backend, target_of(messages.device, backend))
+    unpack_into(format, messages, out, row_map=None, use_triton=use_triton)
     return out
 
 
 def check_tokens(format: TokenFormat, x: Tensor, topk_ids: Tensor) -> None:
-    width, types = format.hidden, (torch.bfloat16, torch.float16)
-    if format.prequantized:
-        width, types = format.token_size, (torch.uint8, torch.uint8)
+    """Raise unless x and topk_ids are as `pack_messages` takes them."""
+    width = format.token_size if format.prequantized else format.hidden
+    types = [torch.uint8] if format.prequantized else [torch.bfloat16, torch.float16]
     if x.dtype not in types or x.shape[1:] != (width,):
         raise ValueError(f"Expected tokens as {types[0]} [tokens, {width}], not {x.dtype} {list(x.shape)}.")
     if topk_ids.dtype not in (torch.int32, torch.int64) or topk_ids.shape != (len(x), format.top_k):
@@ -68,33 +73,3 @@ def check_tokens(format: TokenFormat, x: Tensor, topk_ids: Tensor) -> None:
         raise ValueError(f"Expected topk_ids as int32 or int64 {[len(x), format.top_k]}, not {found}.")
     if topk_ids.device != x.device:
         raise ValueError(f"The tokens are on {x.device}, and their ids on {topk_ids.device}. Put both on one device.")
-
-
-def allocate_rows(
-    format: TokenFormat,
-    rows: int,
-    scale_rows: int,
-    global_scale: Tensor | None,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Quantized:
-    return allocate_quantized(format.spec, rows, format.hidden, format.layout, scale_rows, global_scale, device, dtype)
-
-
-def unpack_into(format: TokenFormat, messages: Tensor, out: Quantized, places: Tensor | None, triton: bool) -> None:
-    """`places` is as `unpack_triton` takes it."""
-    if triton:
-        with launching_on(messages.device):
-            return unpack_triton(format, messages, out, places)
-    rows = scale_rows = torch.arange(len(out.data), device=messages.device)
-    if places is not None:
-        rows = rows[places[:, 0] >= 0]
-        messages, scale_rows = messages[places[rows, 0]], places[rows, 1]
-    q = unpack_torch(format, messages, None, out.data.dtype)
-    out.data[rows] = q.data
-    if out.row_scales is not None and q.row_scales is not None:
-        out.row_scales[rows] = q.row_scales
-    if out.scales is not None and q.scales is not None:
-        layout, flat = format.layout, out.scales.view(-1)
-        flat.view(-1, layout.band * layout.width)[scale_rows // layout.band] = 0
-        flat[layout.offsets_of_rows(scale_rows)[:, : layout.blocks]] = q.scales
