@@ -87,11 +87,9 @@ def _owners(group: Any, expert_map: tuple[int, ...]) -> list[int]:
     return owners
 
 
-def run_exchange(
-    exchange: Exchange, experts: Fp4Experts, moe_config: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
-) -> Tensor:
+def run_exchange(exchange: Exchange, experts: Fp4Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
     """[tokens, hidden]: this rank's tokens, through the experts of every rank of the group."""
-    return exchange(experts, x, topk_weights, topk_ids, most_tokens=internals.largest_batch(moe_config))
+    return exchange(experts, x, topk_weights, topk_ids, token_counts=internals.token_counts())
 
 
 def describe(exchange: Exchange, options: Options) -> str:

@@ -5,7 +5,6 @@
 
 import copy
 import functools
-import math
 import re
 import traceback
 from collections.abc import Callable
@@ -171,10 +170,9 @@ def exchange_group(moe_config: Any) -> Any:
     return get_ep_group() if moe_config.is_sequence_parallel else get_dp_group()
 
 
-def largest_batch(moe_config: Any) -> int:
-    """The most tokens that any rank has in this step. The sizes are on the host, so nothing waits for the GPU."""
-    tokens_by_rank = get_forward_context().dp_metadata.num_tokens_across_dp_cpu
-    return math.ceil(int(tokens_by_rank.max()) / moe_config.sp_size)
+def token_counts() -> list[int]:
+    """The tokens of each rank of the exchange group in this step, as vLLM's own all-gather gets them on the host."""
+    return get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank()
 
 
 def capturable_all_to_all(group: Any) -> AllToAll | None:
