@@ -26,7 +26,13 @@ from fp4_moe_kernels.backends.cpu.vectors import (
     store_floats,
 )
 
+_QUANTIZE = 0
+_FIRST_GEMM = 1
+_ACTIVATE = 2
+_SECOND_GEMM = 3
+_COMBINE = 4
 NUM_PHASES = 5
+
 _ROWS_AT_ONCE = 8  # the most that a thread claims, outside the GEMMs
 
 # The columns of `Scratch.tiles`.
@@ -176,25 +182,35 @@ def _route(batch: Batch, first_pair: int, num_pairs: int, scratch: Scratch) -> i
 
 @outlined
 def _work(job: _Job) -> None:
-    """What each thread runs. An item of a GEMM is one strip of one tile."""
-    progress = job.scratch.progress
-    first_strips = job.layer.first.codes.shape[1]
-    second_strips = job.layer.second.codes.shape[1]
-    share_out(_quantize_tokens, job, job.num_tokens, _ROWS_AT_ONCE, progress[0])
-    share_out(_first_gemm, job, job.num_tiles * first_strips, first_strips, progress[1])
-    share_out(_activate_pairs, job, job.num_tokens * job.batch.top_k, _ROWS_AT_ONCE, progress[2])
-    share_out(_second_gemm, job, job.num_tiles * second_strips, second_strips, progress[3])
-    share_out(_combine_tokens, job, job.num_tokens, _ROWS_AT_ONCE, progress[4])
+    """What each thread runs.
+
+    It is a loop so that the GEMM is compiled once. With a call for each phase, the GEMM's loops spill registers, and
+    one 16-bit token takes 4% longer.
+    """
+    for phase in range(len(job.scratch.progress)):
+        if phase in (_FIRST_GEMM, _SECOND_GEMM):  # an item is one strip of one tile
+            weights = job.layer.first if phase == _FIRST_GEMM else job.layer.second
+            largest_share = weights.codes.shape[1]
+            num_items = job.num_tiles * largest_share
+        else:
+            largest_share = _ROWS_AT_ONCE
+            num_items = job.num_tokens * job.batch.top_k if phase == _ACTIVATE else job.num_tokens
+        share_out(_work_on_items, (job, phase), num_items, largest_share, job.scratch.progress[phase])
 
 
 @inlined
-def _first_gemm(job: _Job, items: range) -> None:
-    _multiply(job, job.layer.first, job.scratch.tokens, items)
-
-
-@inlined
-def _second_gemm(job: _Job, items: range) -> None:
-    _multiply(job, job.layer.second, job.scratch.activated, items)
+def _work_on_items(job_and_phase: tuple[_Job, int], items: range) -> None:
+    job, phase = job_and_phase
+    if phase == _QUANTIZE:
+        _quantize_tokens(job, items)
+    elif phase == _ACTIVATE:
+        _activate_pairs(job, items)
+    elif phase == _COMBINE:
+        _combine_tokens(job, items)
+    else:
+        weights = job.layer.first if phase == _FIRST_GEMM else job.layer.second
+        rows = job.scratch.tokens if phase == _FIRST_GEMM else job.scratch.activated
+        _multiply(job, weights, rows, items)
 
 
 @inlined

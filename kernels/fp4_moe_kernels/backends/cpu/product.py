@@ -126,8 +126,7 @@ def encode_row(elements: np.ndarray, block_scales: np.ndarray, is_wide: bool, bl
 def _read_block(codes: np.ndarray, scales: np.ndarray, block: int) -> tuple[tuple[Bytes, ...], Floats]:
     """One block of a strip: its decoded weights, and the scale of each of its 16 outputs."""
     is_mx = len(scales) * BLOCK_BYTES < len(codes) * LANES  # two blocks of MXFP4 share their scales
-    shift = 1 if is_mx else 0
-    scale_index = (block >> shift) * LANES
+    scale_index = (block >> int(is_mx)) * LANES
     prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES)
     prefetch(codes, block * BLOCK_BYTES + _PREFETCH_BYTES + CACHE_LINE)
     prefetch(scales, scale_index + _PREFETCH_BYTES // 8)
