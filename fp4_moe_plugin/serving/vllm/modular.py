@@ -36,7 +36,7 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
         experts = self.served.experts
         if self.exchange is None:
             return experts.forward(x, topk_weights, topk_ids, expert_map)
-        return expert_parallel.run_exchange(self.exchange, experts, self.moe_config, x, topk_weights, topk_ids)
+        return expert_parallel.run_exchange(self.exchange, experts, x, topk_weights, topk_ids)
 
     def apply(
         self,

@@ -64,8 +64,8 @@ def _write_kernel(
     sender = origin // PLAN.capacity
     token = origin % PLAN.capacity
     buffer = returned_ptr + tl.multiple_of(tl.load(peer_offsets_ptr + sender) // 2, 8)  # in 16-bit values
-    values = tl.load(rows_ptr + row * PLAN.width + column, mask)
-    tl.store(buffer + (token * PLAN.rows_per_token + row_of_token) * PLAN.width + column, values, mask)
+    values = tl.load(rows_ptr + row * PLAN.width + column, mask=mask)
+    tl.store(buffer + (token * PLAN.rows_per_token + row_of_token) * PLAN.width + column, values, mask=mask)
 
 
 def write_returned_rows(
@@ -100,8 +100,8 @@ def _sum_kernel(
     for rank in range(PLAN.num_ranks):
         was_written = tl.max((owners == rank).to(tl.int32)) > 0
         row_ptr = returned_ptr + (token * PLAN.num_ranks + rank) * PLAN.width
-        total += widen(tl.load(row_ptr + column, was_written & (column < PLAN.width), 0.0))
-    tl.store(out_ptr + token * PLAN.width + column, narrow(total, out_ptr.dtype.element_ty), column < PLAN.width)
+        total += widen(tl.load(row_ptr + column, mask=was_written & (column < PLAN.width), other=0.0))
+    tl.store(out_ptr + token * PLAN.width + column, narrow(total, out_ptr.dtype.element_ty), mask=column < PLAN.width)
 
 
 def sum_returned_rows(plan: ReturnPlan, returned: Tensor, topk_ids: Tensor, owners: Tensor) -> Tensor:

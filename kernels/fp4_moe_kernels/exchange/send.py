@@ -115,7 +115,9 @@ def trailer_bytes(
     """The bytes at `offset` in a slot, or 0 before the trailer. A small alignment may leave the fields anywhere."""
     TRAILER: tl.constexpr = PLAN.trailer
     choice = (offset - TRAILER.ids_offset) >> 1
-    expert = tl.load(ids_ptr + token * PLAN.top_k + choice, is_token & (choice >= 0) & (choice < PLAN.top_k), -1)
+    expert = tl.load(
+        ids_ptr + token * PLAN.top_k + choice, mask=is_token & (choice >= 0) & (choice < PLAN.top_k), other=-1
+    )
     expert = tl.where((expert >= 0) & (expert < NO_EXPERT), expert, NO_EXPERT).to(tl.int32)
     trailer = field_bytes(expert, offset, TRAILER.ids_offset, COUNT=PLAN.top_k, SIZE=2)
     if TRAILER.has_index:
@@ -123,7 +125,7 @@ def trailer_bytes(
     if weights_ptr is not None:
         choice = (offset - TRAILER.weights_offset) >> 2
         is_weight = is_token & (choice >= 0) & (choice < PLAN.top_k)
-        weight = tl.load(weights_ptr + token * PLAN.top_k + choice, is_weight, 0.0)
+        weight = tl.load(weights_ptr + token * PLAN.top_k + choice, mask=is_weight, other=0.0)
         trailer |= field_bytes(bits_of(weight), offset, TRAILER.weights_offset, COUNT=PLAN.top_k, SIZE=4)
     return trailer
 
@@ -134,8 +136,8 @@ def load_owners(
 ) -> tl.tensor:
     """int32 [top_k, rounded up to a power of two]: the rank that owns each of a token's choices, or -1."""
     choice = tl.arange(0, triton.next_power_of_2(PLAN.top_k))
-    expert = tl.load(ids_ptr + token * PLAN.top_k + choice, (choice < PLAN.top_k) & is_token, -1)
-    return tl.load(owners_ptr + expert, (expert >= 0) & (expert < PLAN.num_experts), -1)
+    expert = tl.load(ids_ptr + token * PLAN.top_k + choice, mask=(choice < PLAN.top_k) & is_token, other=-1)
+    return tl.load(owners_ptr + expert, mask=(expert >= 0) & (expert < PLAN.num_experts), other=-1)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "first_slot", "rank_stride"])
@@ -168,10 +170,12 @@ def _send_kernel(
     if PLAN.copied_size:
         source = x_ptr.to(tl.pointer_type(tl.uint8)) + token * PLAN.copied_size
         byte = tl.arange(0, triton.next_power_of_2(PLAN.copied_size))[None, :]
-        body = tl.load(source + byte, is_token & (byte < PLAN.copied_size), 0)
+        body = tl.load(source + byte, mask=is_token & (byte < PLAN.copied_size), other=0)
         if ARENA is not None:
             block = tl.arange(0, triton.next_power_of_2(ARENA.width))[None, :]
-            scales = tl.load(source + MESSAGE.scales_offset + block, is_token & (block < MESSAGE.num_scales), 0)
+            scales = tl.load(
+                source + MESSAGE.scales_offset + block, mask=is_token & (block < MESSAGE.num_scales), other=0
+            )
     else:
         x = load_rows(x_ptr, token + one_row, token + one_row < num_tokens, MESSAGE.hidden, CODING)
         body, scales, row_scale = encode_rows(x, global_scale_ptr, CODING)
@@ -186,18 +190,20 @@ def _send_kernel(
         slot_ptr = slots_ptr + (first_slot + rank * rank_stride + token) * TRAILER.end
         if peer_offsets_ptr is not None:
             slot_ptr += tl.multiple_of(tl.load(peer_offsets_ptr + rank), 16)
-        tl.store(slot_ptr + tail_offset, tail.to(tl.uint8), tail_offset < TRAILER.end)
+        tl.store(slot_ptr + tail_offset, tail.to(tl.uint8), mask=tail_offset < TRAILER.end)
         is_wanted = is_token
         if owners_ptr is not None:  # a rank always keeps its own tokens, for a shared expert
             is_wanted = is_token & ((rank == PLAN.rank) | (tl.max((owners == rank).to(tl.int32)) > 0))
-        tl.store(slot_ptr + byte, body, is_wanted & (byte < PLAN.body_size))
+        tl.store(slot_ptr + byte, body, mask=is_wanted & (byte < PLAN.body_size))
         if MESSAGE.num_scales and not PLAN.copied_size:
             block = tl.arange(0, scales.shape[1])[None, :]
-            tl.store(slot_ptr + MESSAGE.scales_offset + block, scales, is_wanted & (block < MESSAGE.num_scales))
+            tl.store(slot_ptr + MESSAGE.scales_offset + block, scales, mask=is_wanted & (block < MESSAGE.num_scales))
 
     if ARENA is not None:
         for choice in range(PLAN.top_k):
-            row = tl.load(arena_rows_ptr + token * PLAN.top_k + choice + one_row, is_token & (one_row == 0), -1)
+            row = tl.load(
+                arena_rows_ptr + token * PLAN.top_k + choice + one_row, mask=is_token & (one_row == 0), other=-1
+            )
             owner = tl.sum(tl.where(tl.arange(0, owners.shape[0]) == choice, owners, 0))
             peer_offset = tl.load(peer_offsets_ptr + tl.maximum(owner, 0))
             store_scales(arena_ptr + tl.multiple_of(peer_offset, 16), scales, row, row >= 0, ARENA)

@@ -38,7 +38,7 @@ def _handshake_kernel(
     """It follows the writing kernel on the stream, so a release here publishes all that kernel wrote."""
     peer = tl.arange(0, PADDED_RANKS)
     is_peer = peer < num_ranks
-    own_flag_at_peer = flags_ptr + tl.load(peer_offsets_ptr + peer, is_peer, 0) // 8 + rank
+    own_flag_at_peer = flags_ptr + tl.load(peer_offsets_ptr + peer, mask=is_peer, other=0) // 8 + rank
     tl.atomic_xchg(own_flag_at_peer, value.to(tl.int64), is_peer, sem="release", scope="sys")
     deadline = _nanoseconds() + timeout_ms.to(tl.int64) * 1_000_000
     signalled = tl.where(is_peer, NOT_YET, 0).to(tl.int64)
@@ -47,7 +47,7 @@ def _handshake_kernel(
         # Reading a flag also resets it for the next round.
         flag = tl.atomic_xchg(flags_ptr + peer, NOT_YET, is_awaited, sem="acquire", scope="sys")
         signalled = tl.where(is_awaited, flag, signalled)
-    tl.store(signalled_ptr + peer, signalled, is_peer)
+    tl.store(signalled_ptr + peer, signalled, mask=is_peer)
 
 
 def handshake(flags: Tensor, peer_offsets: Tensor, rank: int, value: int, timeout: float) -> Tensor:

@@ -70,7 +70,7 @@ def _unpack_kernel(
     store_rows(data_ptr.to(tl.pointer_type(tl.uint8)), payload, row, exists, MESSAGE.payload_size)
     if row_scales_ptr is not None:
         row_scale = load_row_scales(message_ptr, exists, MESSAGE)
-        tl.store(row_scales_ptr + row, narrow(row_scale, row_scales_ptr.dtype.element_ty), exists)
+        tl.store(row_scales_ptr + row, narrow(row_scale, row_scales_ptr.dtype.element_ty), mask=exists)
     if scales_ptr is not None:
         WIDTH: tl.constexpr = triton.next_power_of_2(LAYOUT.width)
         scales = load_field(message_ptr + MESSAGE.scales_offset, exists, MESSAGE.num_scales, WIDTH)

@@ -11,7 +11,7 @@ from fp4_moe_kernels.ops.quantize import store_rows, store_values
 def load_field(field_ptr: tl.tensor, exists: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """[rows, WIDTH]: SIZE elements from each of the pointers [rows], and then zeros."""
     column = tl.arange(0, WIDTH)[None, :]
-    return tl.load(field_ptr[:, None] + column, exists[:, None] & (column < SIZE), 0)
+    return tl.load(field_ptr[:, None] + column, mask=exists[:, None] & (column < SIZE), other=0)
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def load_row_scales(message_ptr: tl.tensor, exists: tl.tensor, MESSAGE: tl.const
     """FP32 [rows], from pointers to messages. The field may start at an odd byte."""
     bits = tl.full(exists.shape, 0, tl.int32)
     for byte in tl.static_range(tl.constexpr(MESSAGE.row_scale_size)):
-        value = tl.load(message_ptr + MESSAGE.global_scale_offset + byte, exists, 0).to(tl.int32)
+        value = tl.load(message_ptr + MESSAGE.global_scale_offset + byte, mask=exists, other=0).to(tl.int32)
         bits |= value << 8 * (4 - MESSAGE.row_scale_size + byte)  # a BF16 number is the top half of its FP32 bits
     return from_bits(bits)
 
@@ -36,7 +36,7 @@ def message_tile(
     MESSAGE: tl.constexpr,
     CODING: tl.constexpr,
 ) -> None:
-    """The twin of `quantize_tile` for rows that their sender has quantized.
+    """The twin of `quantize_rows` for rows that their sender has quantized.
 
     message_ptr, row, exists: [rows], each row's message, its number in the output, and whether there is one.
     """
@@ -46,9 +46,9 @@ def message_tile(
     ROWS: tl.constexpr = row.shape[0]
     WIDTH: tl.constexpr = triton.next_power_of_2(CODING.width)
     if FORMAT.row_scale == "dynamic":
-        tl.store(row_scales_ptr + row, load_row_scales(message_ptr, exists, MESSAGE), exists)
+        tl.store(row_scales_ptr + row, load_row_scales(message_ptr, exists, MESSAGE), mask=exists)
     elif FORMAT.row_scale == "static":
-        tl.store(row_scales_ptr + row, tl.div_rn(1.0, tl.load(global_scale_ptr)), exists)
+        tl.store(row_scales_ptr + row, tl.div_rn(1.0, tl.load(global_scale_ptr)), mask=exists)
     if ELEMENT is None:
         values_ptr = message_ptr.to(tl.pointer_type(data_ptr.dtype.element_ty))
         values = widen(load_field(values_ptr, exists, MESSAGE.hidden, WIDTH))
