@@ -14,13 +14,12 @@ from torch import Tensor
 from fp4_moe_kernels.backends.base import local_experts
 from fp4_moe_kernels.exchange.ranks import Ranks
 from fp4_moe_kernels.exchange.returns import ReturnPlan, sum_returned_rows, write_returned_rows
-from fp4_moe_kernels.exchange.send import Destination, Outgoing, plan_send, send
+from fp4_moe_kernels.exchange.send import Destination, Outgoing, send
 from fp4_moe_kernels.exchange.signal import NOT_YET, handshake
 from fp4_moe_kernels.exchange.transport import Inbox, Transport
 from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import round_up
-from fp4_moe_kernels.target import target_of
 
 _PART_ALIGNMENT = 512  # bytes, of each part of a buffer
 _NUM_FLAG_SETS = 4
@@ -45,18 +44,9 @@ class OneSided(Transport):
     """arena_rows: the rows of the scale arena, or 0 for none. timeout: seconds to wait for a peer's signal."""
 
     def __init__(self, format: TokenFormat, ranks: Ranks, capacity: int, arena_rows: int, timeout: float) -> None:
-        super().__init__(format, ranks, capacity)
-        self.timeout = timeout
         arena_layout = ScaleLayout("interleaved", format.num_scales)
-        self._send = plan_send(
-            format,
-            format.slot_trailer,
-            target_of(ranks.device).features,
-            num_ranks=ranks.size,
-            rank=ranks.rank,
-            num_experts=len(ranks.owners),
-            arena=arena_layout if arena_rows else None,
-        )
+        super().__init__(format, ranks, capacity, arena=arena_layout if arena_rows else None)
+        self.timeout = timeout
 
         flags_size = _NUM_FLAG_SETS * round_up(8 * ranks.size, _PART_ALIGNMENT)
         slots_size = round_up(ranks.size * capacity * format.slot_size, _PART_ALIGNMENT)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fp4_moe_kernels.exchange.ranks import Ranks
 from fp4_moe_kernels.exchange.send import Destination, Outgoing, plan_send, send
+from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.formats.message import TokenFormat, pack_slots_torch, read_expert_ids, read_field
 from fp4_moe_kernels.target import target_of
 
@@ -47,11 +48,20 @@ class Inbox:
 class Transport(ABC):
     """Every rank calls `deliver` and then `send_back`, once a round."""
 
-    def __init__(self, format: TokenFormat, ranks: Ranks, capacity: int) -> None:
+    def __init__(self, format: TokenFormat, ranks: Ranks, capacity: int, arena: ScaleLayout | None = None) -> None:
         self.format = format
         self.ranks = ranks
         self.capacity = capacity
         self._origins = torch.arange(ranks.size * capacity, dtype=torch.int32, device=ranks.device).view(-1, capacity)
+        self._send = plan_send(
+            format,
+            format.slot_trailer,
+            target_of(ranks.device).features,
+            num_ranks=ranks.size,
+            rank=ranks.rank,
+            num_experts=len(ranks.owners),
+            arena=arena,
+        )
 
     def origins(self, inbox: Inbox) -> Tensor:
         """int32 [slots]: each slot's `sender * capacity + token`, where `token` is its index on the sender."""
@@ -82,14 +92,6 @@ class Collective(Transport):
     def __init__(self, format: TokenFormat, ranks: Ranks, capacity: int, use_triton: bool) -> None:
         super().__init__(format, ranks, capacity)
         self.use_triton = use_triton
-        self._send = plan_send(
-            format,
-            format.slot_trailer,
-            target_of(ranks.device).features,
-            num_ranks=ranks.size,
-            rank=ranks.rank,
-            num_experts=len(ranks.owners),
-        )
 
     def swap_counts(self, count: int) -> list[int]:
         own = torch.full((1,), count, dtype=torch.int32, device=self.ranks.device)
