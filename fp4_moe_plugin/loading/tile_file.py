@@ -65,6 +65,8 @@ class TunedLayer:
 
 @dataclass(frozen=True)
 class TileFile:
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")  # a misspelt field would silently take its default
+
     gpu: str
     layers: tuple[TunedLayer, ...] = ()
 

@@ -16,7 +16,7 @@ class Features:
     """The instructions that a kernel may use. With none, it builds for any GPU and for the interpreter."""
 
     ptx: bool = False  # inline assembly for sm_80 and later
-    fp8: bool = False  # conversion to and from E4M3
+    fp8: bool = False  # conversion to E4M3 in one rounding. On sm_89, Triton truncates to FP16 first
     fp4: bool = False  # conversion to E2M1
     packed_max: bool = False  # of two 16-bit integers at once
     dependent_launch: bool = False  # a kernel may start before the previous one ends
@@ -34,7 +34,7 @@ class Target:
     def features(self) -> Features:
         return Features(
             ptx=self.capability >= 80,
-            fp8=self.capability >= 89,
+            fp8=self.capability >= 90,
             fp4=self.capability >= 100,
             packed_max=self.capability >= 90,
             dependent_launch=self.capability >= 90,
@@ -50,6 +50,10 @@ class Target:
     @property
     def is_hopper(self) -> bool:
         return self.capability == 90
+
+    @property
+    def has_fp8_cores(self) -> bool:
+        return self.capability >= 89
 
     @property
     def has_fp4_cores(self) -> bool:

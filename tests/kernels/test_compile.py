@@ -7,6 +7,7 @@ import torch
 
 from fp4_moe_kernels import SWIGLU_OAI, Activation, TokenFormat
 from support import sass
+from support.counts import per_value, per_weight
 from support.offline import GPUS, Case, cache_keys_of, compile_layer, compile_wire, offsets_after_a_small_layer
 
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
@@ -104,8 +105,8 @@ def test_mma_tiles_decode_cheaply_and_do_not_spill(compiler, case):
             assert any(op.startswith(product) for op in loop)
             assert any(op.startswith("LDGSTS") for op in loop)  # an asynchronous copy
             assert not sass.spills(loop), gemm.plan
-            if tile.pairs == 8 and case.dtype == torch.bfloat16:
-                assert len(loop) <= 3.3 * tile.weight_rows * tile.step / (32 * tile.warps), gemm.plan
+        if tile.pairs == 8 and case.dtype == torch.bfloat16:
+            assert per_weight(gemm) <= 3.3, gemm.plan
 
 
 def test_the_hazard_check_sees_a_hazard():
@@ -199,7 +200,7 @@ def test_quantizing_takes_few_instructions_a_value(compiler, gpu, activations, m
     assert len(quantizers) == 2
     for binary in quantizers:
         assert ("cvt.rn.satfinite.e2m1x2" in binary.assembly) == (activations == "nvfp4")
-        assert len([op for op in sass.opcodes(binary.sass) if op != "NOP"]) <= most * 32  # values to a thread
+        assert per_value(binary) <= most
 
 
 @pytest.mark.parametrize("gpu", ["sm_103", "sm_110", "sm_121"])

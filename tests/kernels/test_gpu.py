@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Fp4Experts, Tiles, Usage
+from fp4_moe_kernels import SWIGLU, SWIGLU_OAI, Exchange, Fp4Experts, Tiles, Usage
 from fp4_moe_kernels.backends.gpu.schedule import Batch, problems_of
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import compare
@@ -109,6 +110,35 @@ def test_a_graph_replays_on_new_inputs(device, activations, tokens, gemm):
             tensor.copy_(new)
         graph.replay()
         assert torch.equal(out, experts(experts(x, gates, ids), gates, ids))
+
+
+@pytest.fixture(scope="module")
+def one_rank(device, tmp_path_factory):
+    rendezvous = tmp_path_factory.mktemp("nccl") / "rendezvous"
+    dist.init_process_group("nccl", f"file://{rendezvous}", rank=0, world_size=1, device_id=device)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.xdist_group("nccl")
+@MODES
+@pytest.mark.parametrize("one_sided", [False, True])
+def test_an_exchange_with_itself_gives_the_layers_bytes(device, one_rank, activations, one_sided):
+    """One GPU cannot show a race between ranks, but it runs the kernels, NCCL and symmetric memory."""
+    weights = make_weights("nvfp4", 8, 2688, 256, device)
+    experts, _ = checked_experts(weights, activations)
+    exchange = Exchange(experts.token_format(2), 8, capacity=64, device=device, one_sided=one_sided, timeout=5)
+    inputs = make_batch(weights, 64)
+    assert torch.equal(exchange(experts, *inputs), experts(*inputs))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = exchange(experts, *inputs)
+    for seed in (1, 2):
+        for tensor, new in zip(inputs, make_batch(weights, 64, seed=seed), strict=True):
+            tensor.copy_(new)
+        graph.replay()
+        assert torch.equal(out, experts(*inputs))
+    graph.reset()  # or NCCL would wait for it as the group is destroyed
 
 
 @MODES

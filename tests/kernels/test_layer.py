@@ -160,6 +160,7 @@ def test_two_ranks_with_expert_maps_sum_to_one(build, device, tokens):
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @sample(gemm="hopper", activations="fp8")
+@sample(gemm="mma", activations="fp8")
 @sample(activations="nvfp4")
 def test_tokens_that_arrive_as_messages_give_the_same_bytes(build, device, activations):
     weights = make_weights(

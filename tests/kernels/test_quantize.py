@@ -147,7 +147,7 @@ def test_triton_equals_torch(device, format, options, x):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("gpu", ["sm_89", "sm_90", "sm_120"])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8"])
 def test_the_compiled_quantizer_gives_the_same_bytes(gpu, format):
     install(gpu)

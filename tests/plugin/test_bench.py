@@ -181,7 +181,7 @@ def calls_to_a_vllm_backend():
     build = layers.moe_layer
     warm_up = mock.Mock(side_effect=lambda largest_batch, _: [largest_batch(), calls.append("tuned")])
     with (
-        mock.patch.object(layers, "moe_layer", lambda shape, w, _, most: build(shape, w, "fp4_moe-bf16", most)),
+        mock.patch.object(layers, "moe_layer", lambda shape, w, _, *rest: build(shape, w, "fp4_moe-bf16", *rest)),
         mock.patch.object(layers, "_call", lambda layer, x, case: calls.append(len(x)) or call(layer, x, case)),
         mock.patch.object(layers, "warm_up", warm_up),
         mock.patch.object(turns, "_MOST_CALLS", 1),

@@ -194,7 +194,7 @@ def test_a_worker_that_gets_the_config_by_pickle_checks_the_whole_model(tiny, tm
 )
 def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical, compiles):
     model = tiny(dialect)
-    flags = ["--attention-backend", "TRITON_ATTN"]
+    flags = ["--attention-backend", "TRITON_ATTN", "--gpu-memory-utilization", "0.05"]
     if not compiles:
         flags += ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}

@@ -33,7 +33,7 @@ class MmaGemm(UnpackingGemm):
     @staticmethod
     def takes(target: Target, input_format: Format) -> bool:
         """`fp8` rounds each weight to E4M3, which this unpacking does only for FP8 tensor cores."""
-        return target.capability >= 80 and (target.features.fp8 or input_format.name != "fp8")
+        return target.capability >= 80 and (target.has_fp8_cores or input_format.name != "fp8")
 
     def tile_pairs(self, pairs_per_expert: float, shortest_k: int, batch_invariant: bool) -> int:
         for most_pairs, tile_pairs in ((2, 8), (6, 16), (48, 32)):

@@ -176,7 +176,7 @@ def quantize_rows(
     else:
         scaled = scale_rows(x, global_scale_ptr, CODING)
         values = scaled.elements
-        if not out.data.dtype.element_ty.is_fp8():  # which is rounded as it is stored
+        if not (CODING.features.fp8 and out.data.dtype.element_ty.is_fp8()):  # which rounds as it is stored
             values = round_to(values, ELEMENT, CODING.features.fp8)
         if FORMAT.block:
             values *= scaled.block_scales

@@ -68,8 +68,17 @@ def find_nan(warp, result, a, b, *, relation, type):
 
 @instruction(rf"cvt(\.rn)?\.(?P<to>{SCALAR})\.(?P<type>{SCALAR}|[su]\d+)")
 @instruction(r"cvt\.rn\.(?P<to>f16x2)\.(?P<type>e4m3x2)")
+@instruction(r"cvt\.rn\.satfinite\.(?P<to>e4m3x2)\.(?P<type>f16x2)")
 def convert(warp, result, source, *, to, type):
     warp.write(result, warp.read(source, type), to)
+
+
+@instruction(r"cvt\.rz\.f16\.f32")
+def truncate_to_fp16(warp, result, source):
+    values = warp.read(source, "f32")
+    nearest = values.astype(np.float16)
+    went_up = np.abs(nearest) > np.abs(values)
+    warp.write(result, np.where(went_up, np.nextafter(nearest, np.float16(0)), nearest), "f16")
 
 
 @instruction(r"cvt\.rn\.(?P<to>f16x2|bf16x2)\.f32")
