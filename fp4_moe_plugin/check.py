@@ -1,8 +1,11 @@
 """`fp4-moe check`: the start-up's own checks on the whole model, without reading the packed weights."""
 
+import itertools
+import json
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rich.filesize import decimal
@@ -14,7 +17,7 @@ from fp4_moe_kernels.formats.spec import FORMATS, get_format
 from fp4_moe_kernels.target import Target
 from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.config import declaration_of, top_k_of
-from fp4_moe_plugin.checkpoint.dialects.base import Role, Scheme
+from fp4_moe_plugin.checkpoint.dialects.base import Role, Scheme, layer_key
 from fp4_moe_plugin.checkpoint.families import why_unservable
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings
@@ -22,6 +25,7 @@ from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.structure import faults_of_experts
 from fp4_moe_plugin.checkpoint.values import non_finite
 from fp4_moe_plugin.display import table_lines
+from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.collector import Collector
 from fp4_moe_plugin.loading.load import check_experts
 from fp4_moe_plugin.loading.options import choose_activations, needs_input_scales
@@ -32,6 +36,9 @@ _TARGETS = {
     "other GPUs": Target(is_gpu=True, capability=80),
     "CPU": Target(is_gpu=False),
 }
+# What a GPU keeps for the KV cache, scratch and CUDA itself.
+_FREE_SHARE = 0.2
+_LEAST_FREE_GIB = 3
 _FAR = 1000  # times the layer's median, for a global scale
 
 
@@ -59,6 +66,15 @@ class LayerGroup:
     auto: dict[str, AutoChoice]  # by kind of device
 
 
+@dataclass(frozen=True)
+class GpuFit:
+    """host_layers: the fewest with which the weights fit on a GPU of `memory_gib`, or None if they never do."""
+
+    memory_gib: float
+    host_layers: int | None
+    host_bytes: int
+
+
 @dataclass
 class CheckReport(Findings):
     """What a model holds and how it would run, beside its faults. The fields are those of `--json`."""
@@ -70,9 +86,12 @@ class CheckReport(Findings):
     not_fp4: list[str] = field(default_factory=list)  # the MoE layers that vLLM's own kernels serve
     expert_bytes: int = 0  # of the FP4 experts, on a GPU
     other_bytes: int = 0
+    gpu: GpuFit | None = None  # only if its memory was given
 
 
-def check_model(model: str) -> CheckReport:
+def check_model(model: str, gpu_memory_gib: float | None = None) -> CheckReport:
+    if gpu_memory_gib is not None and not 0 < gpu_memory_gib < math.inf:
+        raise InputError(f"--gpu-memory takes the GiB of one GPU, such as 24, not {gpu_memory_gib:g}.")
     checkpoint = Checkpoint(model)
     audit = Audit(checkpoint)
     declaration = declaration_of(checkpoint.config, checkpoint.quantization)
@@ -113,11 +132,29 @@ def check_model(model: str) -> CheckReport:
         alike[collector.scheme, replace(layer.layout, name="", biased=biased)].append(name)
         report.other_bytes -= layer.nbytes
 
+    layer_bytes: dict[str, int] = {}
     for (scheme, layout), names in alike.items():
         report.groups.append(_group(names, scheme, layout, top_k))
-        report.expert_bytes += len(names) * _device_bytes(scheme, layout)
+        layer_bytes |= dict.fromkeys(names, _device_bytes(scheme, layout))
+    report.expert_bytes = sum(layer_bytes.values())
+    if gpu_memory_gib is not None:
+        movable = sorted(
+            (key, size) for name, size in layer_bytes.items() if (key := layer_key(name)) and not key.is_draft
+        )
+        total = report.expert_bytes + report.other_bytes
+        report.gpu = fit_on_gpu(gpu_memory_gib, total, [size for _, size in movable])
     report.problems = list(dict.fromkeys(report.problems))
     return report
+
+
+def fit_on_gpu(memory_gib: float, total_bytes: int, layer_bytes: Sequence[int]) -> GpuFit:
+    """layer_bytes: of each layer's experts, in the order in which `host_layers` takes them."""
+    kept_free = max(_LEAST_FREE_GIB, _FREE_SHARE * memory_gib)
+    excess = total_bytes - (memory_gib - kept_free) * 2**30
+    for count, moved in enumerate(itertools.accumulate(layer_bytes, initial=0)):
+        if moved >= excess:
+            return GpuFit(memory_gib, host_layers=count, host_bytes=moved)
+    return GpuFit(memory_gib, host_layers=None, host_bytes=sum(layer_bytes))
 
 
 def _doubts(collector: Collector, scheme: Scheme, problems: list[str]) -> Iterator[str]:
@@ -187,10 +224,22 @@ def report_lines(report: CheckReport) -> Iterator[str]:
         f"Memory for weights: {decimal(report.expert_bytes + report.other_bytes)} ({decimal(report.expert_bytes)} of "
         f"experts and {decimal(report.other_bytes)} of the rest), before the KV cache and scratch."
     )
+    if report.gpu is not None:
+        yield _gpu_line(report.gpu)
     yield from (f"Not checked: {line}." for line in report.unchecked)
     yield from (f"Suspicious: {doubt}" for doubt in report.doubts)
     if not report.problems:
         yield "No fault found in what could be checked." if report.unchecked else "No fault found."
+
+
+def _gpu_line(fit: GpuFit) -> str:
+    gpu = f"A GPU of {fit.memory_gib:g} GiB"
+    if fit.host_layers is None:
+        return f"{gpu} is too small even with every layer's experts on the host. Use more GPUs, or the CPU alone."
+    if fit.host_layers == 0:
+        return f"{gpu} needs no host layers."
+    option = json.dumps({"fp4_moe": {"host_layers": fit.host_layers}})
+    return f"{gpu} needs --additional-config '{option}', which keeps {decimal(fit.host_bytes)} in RAM."
 
 
 def _group_lines(group: LayerGroup) -> Iterator[str]:

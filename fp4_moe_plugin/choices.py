@@ -30,6 +30,7 @@ OPTIONS = {
 # Options whose values cannot be listed: what stands for the value, and what it means.
 OPEN_OPTIONS = {
     "tiles": {"FILE": "tuned tiles, as fp4-moe bench --tune FILE writes them"},
+    "host_layers": {"N": "keep the experts of the first N MoE layers in RAM, and run them on the CPU"},
 }
 
 # The rules that may follow an activation format after a colon, with the default first.

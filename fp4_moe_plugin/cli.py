@@ -182,14 +182,20 @@ def evaluate(
 
 
 @app.command()
-def check(model: Model, as_json: AsJson = False) -> None:
+def check(
+    model: Model,
+    gpu_memory: Annotated[
+        float | None, Option(metavar="GIB", help="Say how many host layers such a GPU needs.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Report what a model holds, how it would run, and what is wrong with it."""
     from fp4_moe_plugin.check import check_model, report_lines
     from fp4_moe_plugin.checkpoint.findings import first_of
     from fp4_moe_plugin.display import results_stream
 
     with results_stream() as results:
-        report = check_model(model)
+        report = check_model(model, gpu_memory)
         if as_json:
             print(json.dumps(asdict(report)), file=results)
         else:

@@ -47,7 +47,8 @@ def model_card(source: Path, card: Path | None, settings: Settings) -> str:
         "## Use",
         "Install fp4-moe-plugin, and give this folder or its Hugging Face name as `MODEL`:",
         "```sh\nvllm serve MODEL --quantization fp4_moe    # with no GPU: fp4-moe serve MODEL\n```",
-        "Do not load it with Transformers' `from_pretrained`, which can leave the experts random without an error.",
+        "In Python, `fp4_moe_plugin.load_model(MODEL)` gives a Transformers model that generates. Of FP4 experts, "
+        "Transformers' own `from_pretrained` reads only gpt-oss's; on any other such model, it stops with an error.",
         "## Licence and credit",
         "The model is the work of its original authors, and its licence covers these weights too.",
     ]

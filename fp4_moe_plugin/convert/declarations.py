@@ -11,6 +11,9 @@ from fp4_moe_plugin.errors import CheckpointError
 
 # These describe the source's weight files, which the result does not have.
 _ABOUT_THE_WEIGHTS = ("quantization_config", "compression_config", "fp4_moe", "transformers_weights")
+# Transformers would leave these experts random. It alone reads this key, as the name of the file with the weights, and
+# it stops with an error that quotes a name which is none.
+_NOT_FOR_TRANSFORMERS = "none, since Transformers cannot read FP4 experts. Use fp4_moe_plugin.load_model(MODEL)"
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quant_config", "kv_cache_dtype")
 _CHANGES_THE_MODEL = re.compile("kv_?cache|transform_|rotat|hadamard|sparsity|pre_quant")
 _FOLDED = ("weight_input", "weight_output")
@@ -57,6 +60,8 @@ def result_configs(source: Json, dialect: WritableDialect, contents: Contents, a
     declared = "nvfp4" if contents.has_input_scales else "bf16"
     if activations != declared:  # only the plugin follows this key
         config["fp4_moe"] = {"activations": activations}
+    if not dialect.transformers_reads:
+        config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
     return dialect.extra_configs(contents) | {"config.json": config}
 
 

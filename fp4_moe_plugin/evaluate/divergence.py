@@ -4,27 +4,23 @@ One model is in memory at a time. Of the reference, only its output head and tha
 memory grows with tokens times the hidden size, and never with tokens times the vocabulary.
 """
 
-import functools
 import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels import Fp4Experts
 from fp4_moe_kernels.target import default_device
-from fp4_moe_patches.transformers_experts import ExpertsSlot
-from fp4_moe_plugin.checkpoint.config import Declaration, declaration_of, text_config
-from fp4_moe_plugin.checkpoint.dense import DenseExperts, declared_scale_block
+from fp4_moe_plugin.checkpoint.config import declaration_of, text_config
 from fp4_moe_plugin.checkpoint.files import Checkpoint
-from fp4_moe_plugin.checkpoint.layers import StoredLayer
-from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.loading.load import build_experts
+from fp4_moe_plugin.loading.model import build_model, load_model
 from fp4_moe_plugin.loading.options import Options
-from fp4_moe_plugin.modeling.dense_moe import dense_moe
-from fp4_moe_plugin.modeling.hf_model import load_whole, load_without_experts
+from fp4_moe_plugin.modeling.hf_model import load_whole
 from fp4_moe_plugin.modeling.tokenizer import Tokenizer, has_tokenizer
 from fp4_moe_plugin.modeling.wide_products import WideProducts
 
@@ -51,52 +47,20 @@ class Divergence:
     tokens: int
 
 
-class RunningModel:
-    """A checkpoint on the device, in Transformers. It has no experts until `use` puts them in.
+def _load_reference(checkpoint: Checkpoint, device: torch.device) -> Any:
+    """An unquantized one runs as Transformers itself runs it, and any other with 16-bit activations."""
+    if checkpoint.quantization is not None:
+        return build_model(checkpoint, Options("bf16"), device)
+    model = load_whole(checkpoint).to(device)
+    if device.type == "cpu":  # its grouped product would pass `WideProducts` by
+        model.set_experts_implementation("eager")
+    return model
 
-    whole: keep Transformers' own experts instead, which needs an unquantized checkpoint.
-    """
 
-    def __init__(self, checkpoint: Checkpoint, whole: bool = False) -> None:
-        self.checkpoint = checkpoint
-        self.device = default_device()
-        self.slots: list[tuple[ExpertsSlot, StoredLayer]] = []
-        if whole:
-            self.module = load_whole(checkpoint)
-        else:
-            self.module, self.slots = load_without_experts(checkpoint)
-        self.module.to(self.device)
-        if whole and self.device.type == "cpu":  # its grouped product would pass `WideProducts` by
-            self.module.set_experts_implementation("eager")
-
-    def use(self, activations: str, quantize: bool = True) -> str:
-        """Puts in the experts with this activation format, and returns the format that runs: never "auto".
-
-        quantize: whether an unquantized checkpoint's experts become NVFP4, as they would in the server.
-        """
-        checkpoint = self.checkpoint
-        chosen = set()
-        for slot, layer in self.slots:
-            slot.__dict__.pop("experts", None)  # frees the last format's before the next are built
-            if layer.is_packed or (quantize and checkpoint.quantization is None):
-                experts = build_experts(checkpoint, self._declaration, layer, Options(activations), self.device)
-                slot.experts = experts.forward
-                chosen.add(experts.activations)
-            else:
-                activation = activation_of(layer)
-                slot.experts = functools.partial(
-                    dense_moe, DenseExperts(layer, declared_scale_block(checkpoint)).read, activation
-                )
-        return "+".join(sorted(chosen))
-
-    @functools.cached_property
-    def _declaration(self) -> Declaration:
-        return declaration_of(self.checkpoint.config, self.checkpoint.quantization)
-
-    def logits(self, window: Tensor, hook: Callable[..., Tensor | None]) -> Tensor:
-        """[1, tokens, vocabulary] for the ids `window`, [1, tokens]. `hook` is a forward hook on the output head."""
-        with self.module.get_output_embeddings().register_forward_hook(hook), WideProducts():
-            return self.module(input_ids=window.to(self.device), use_cache=False).logits
+def _logits(model: Any, window: Tensor, hook: Callable[..., Tensor | None]) -> Tensor:
+    """[1, tokens, vocabulary] for the ids `window`, [1, tokens]. `hook` is a forward hook on the output head."""
+    with model.get_output_embeddings().register_forward_hook(hook), WideProducts():
+        return model(input_ids=window.to(model.device), use_cache=False).logits
 
 
 class Comparison:
@@ -111,7 +75,7 @@ class Comparison:
         ids: Tensor,
         advance: Callable[[int], None],
     ) -> None:
-        """Runs the reference, and then loads the model.
+        """Runs the reference.
 
         reference: if None, it is the model itself with `bf16` activations.
         ids: int64 [tokens]. Every token but the first is predicted.
@@ -125,36 +89,37 @@ class Comparison:
         self._windows = [tokenizer.with_prefix(part[None]) for part in ids[:-1].split(tokenizer.window)]
         self._targets = ids[1:].split(tokenizer.window)
 
-        model = RunningModel(reference or checkpoint, whole=reference is not None and reference.quantization is None)
-        model.use("bf16", quantize=reference is None)
-        self._reference_head = model.module.get_output_embeddings()
+        self._checkpoint = checkpoint
+        self._device = default_device()
+        if reference is None:
+            model = load_model(checkpoint.folder, "bf16", self._device)
+        else:
+            model = _load_reference(reference, self._device)
+        self._reference_head = model.get_output_embeddings()
         self._head_inputs: list[Tensor] = []  # the reference's, [1, tokens, hidden] for each window
         for window, targets in zip(self._windows, self._targets, strict=True):
-            model.logits(window, lambda _head, inputs, _output: self._head_inputs.append(inputs[0].cpu()))
+            _logits(model, window, lambda _head, inputs, _output: self._head_inputs.append(inputs[0].cpu()))
             advance(len(targets))
-        if reference is not None:
-            del model
-            gc.collect()
-            model = RunningModel(checkpoint)
-        self._model = model
 
     @torch.inference_mode()
     def measure(self, activations: str, advance: Callable[[int], None]) -> Divergence:
-        chosen = self._model.use(activations)
+        gc.collect()  # the last model is in reference cycles
+        model = load_model(self._checkpoint.folder, activations, self._device)
+        chosen = {module.activations for module in model.modules() if isinstance(module, Fp4Experts)}
         scores: list[Tensor] = []
         for window, head_input, targets in zip(self._windows, self._head_inputs, self._targets, strict=True):
-            logits = self._both_logits(window, head_input)[:, self._prefix_length :]
-            targets = targets.to(self._model.device)
+            logits = self._both_logits(model, window, head_input)[:, self._prefix_length :]
+            targets = targets.to(self._device)
             scores += map(_score, logits.split(_SCORED_AT_ONCE, dim=1), targets.split(_SCORED_AT_ONCE))
             advance(len(targets))
-        return _summarize(chosen, torch.cat(scores, dim=1))
+        return _summarize("+".join(sorted(chosen)), torch.cat(scores, dim=1))
 
-    def _both_logits(self, window: Tensor, head_input: Tensor) -> Tensor:
+    def _both_logits(self, model: Any, window: Tensor, head_input: Tensor) -> Tensor:
         """[2, tokens, vocabulary]: the model's, and then the reference's."""
         with WideProducts():
-            theirs = self._reference_head(head_input.to(self._model.device))
+            theirs = self._reference_head(head_input.to(self._device))
         # The reference's logits ride along as a second sequence, to be scaled or capped as the model's are.
-        return self._model.logits(window, lambda _head, _inputs, ours: torch.cat([ours, theirs]))
+        return _logits(model, window, lambda _head, _inputs, ours: torch.cat([ours, theirs]))
 
 
 def _require_same_tokens(tokenizer: Tokenizer, reference: Checkpoint, ids: Tensor) -> None:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from fp4_moe_kernels import Activation, ExpertWeights, Fp4Experts, Tiles, Usage
-from fp4_moe_kernels.experts import best_gemm
+from fp4_moe_kernels.experts import best_gemm, cpu_kernel_for
 from fp4_moe_kernels.formats.spec import get_format
 from fp4_moe_kernels.synthetic import random_weights
 from fp4_moe_kernels.target import target_of, uses_triton
 from fp4_moe_plugin.choices import AUTO
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.collector import Collector, count_tensors
-from fp4_moe_plugin.loading.options import Options, choose_activations, needs_input_scales
+from fp4_moe_plugin.loading.options import Choice, Options, choose_activations, needs_input_scales
 from fp4_moe_plugin.loading.share import width_per_rank
 from fp4_moe_plugin.loading.tile_file import TunedShape, gpu_name, read_tiles
 
@@ -24,6 +24,8 @@ class LayerSettings:
     """What the model and the engine decide about a layer. The first four are arguments of `Fp4Experts`.
 
     bias_dtype: the type that biases are given; by default they keep the checkpoint's.
+    device: where the layer runs; by default, where its tensors were collected.
+    on_host: it runs on the CPU in a server whose other layers are on a GPU, so the options for those do not apply.
     """
 
     activation: Activation
@@ -31,6 +33,8 @@ class LayerSettings:
     weights_inputs: bool = False
     batch_invariant: bool = False
     bias_dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    on_host: bool = False
 
 
 class BuiltLayer(NamedTuple):
@@ -41,12 +45,18 @@ class BuiltLayer(NamedTuple):
 
 def build_layer(collector: Collector, options: Options, settings: LayerSettings, *, dummy: bool = False) -> BuiltLayer:
     """Raises a `CheckpointError` if the collected tensors are not a sound layer. With `dummy`, weights are random."""
-    target = target_of(collector.device, options.backend)
+    if settings.on_host:
+        options = replace(options, backend="torch" if options.backend == "torch" else "cpu", tiles=AUTO)
+    device = settings.device or collector.device
+    target = target_of(device, options.backend)
     choice = choose_activations(options.activations, collector.scheme, target)
+    if settings.on_host and cpu_kernel_for(get_format(choice.activations)) != "cpu":
+        choice = Choice("bf16", f"the CPU has no fast kernel for {choice.activations}")
     if dummy:
         weights = _dummy_weights(collector, settings)
     else:
         weights = collector.finish(static=needs_input_scales(choice.activations), bias_dtype=settings.bias_dtype)
+    weights = weights.to(device)
     usage = settings.usage
     if not target.is_gpu:  # nothing is compiled for each size of batch, so the sizes need no rehearsal
         usage = replace(usage, max_tokens=None)

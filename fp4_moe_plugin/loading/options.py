@@ -25,8 +25,14 @@ class Options:
     gemm: str = "auto"
     dispatch: str = "auto"
     tiles: str = "auto"
+    host_layers: int | str = "auto"
 
     def __post_init__(self) -> None:
+        if self.host_layers != AUTO and (type(self.host_layers) is not int or self.host_layers < 0):
+            raise InputError(
+                f"The option host_layers takes a count of layers, such as 20, not {self.host_layers!r}. "
+                "fp4-moe check MODEL --gpu-memory GIB says how many a GPU needs."
+            )
         if not isinstance(self.tiles, str):
             raise InputError(f"The option tiles takes the path of a file, not {self.tiles!r}.")
         for name, choices in _CHOICES.items():
@@ -35,6 +41,10 @@ class Options:
                 continue
             if value not in choices:
                 raise InputError(f"fp4_moe has no {name} {value!r}. Use one of: {', '.join(choices)}.")
+
+    @property
+    def num_host_layers(self) -> int:
+        return self.host_layers if isinstance(self.host_layers, int) else 0
 
     @classmethod
     def from_additional_config(cls, config: object) -> "Options":

@@ -73,7 +73,7 @@ def class_and_config(config: Json) -> tuple[Any, Any]:
     config_class = model_class.config_class
     settings = config_class._decode_special_floats(config)  # a copy
     for section in (settings, settings.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config"):
+        for key in ("quantization_config", "compression_config", "transformers_weights"):
             section.pop(key, None)
     with _building(kind):
         return model_class, config_class.from_dict(settings)

@@ -6,8 +6,11 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fp4_moe_plugin import load_experts
+from fp4_moe_plugin.check import check_model, fit_on_gpu
 from fp4_moe_plugin.checkpoint.files import INDEX, StoredTensor
 from fp4_moe_plugin.errors import CheckpointError
 from support.checkpoints import DIALECTS, edited, load, quantization_config
@@ -184,3 +187,24 @@ def test_a_config_as_windows_saves_it(cli, tiny, tmp_path):
     content = json.dumps(dict(reversed(load(source)[0].items())), indent=2).replace("\n", "\r\n\r\n")
     (folder / "config.json").write_bytes(content.encode("utf-8-sig"))
     assert cli("check", folder) == cli("check", source)
+
+
+@given(st.floats(4, 200), st.lists(st.integers(1, 2**33), max_size=60), st.integers(0, 2**35))
+def test_the_host_layers_are_the_fewest_that_leave_room(memory_gib, layer_bytes, other_bytes):
+    total = other_bytes + sum(layer_bytes)
+    room = (memory_gib - max(3, memory_gib / 5)) * 2**30
+    count = fit_on_gpu(memory_gib, total, layer_bytes).host_layers
+    if count is None:
+        assert other_bytes > room - 1
+    else:
+        assert total - sum(layer_bytes[:count]) <= room + 1
+        assert count == 0 or total - sum(layer_bytes[: count - 1]) > room - 1
+
+
+def test_check_says_how_many_host_layers_a_gpu_needs(cli, tiny):
+    folder = tiny("modelopt").folder
+    report = check_model(str(folder))
+    just_short = 3 + (report.expert_bytes + report.other_bytes - 1) / 2**30
+    for memory, answer in ((24, "needs no host layers"), (just_short, '{"host_layers": 1}'), (2, "is too small")):
+        assert answer in cli("check", folder, "--gpu-memory", memory)[0]
+    assert "takes the GiB of one GPU" in cli("check", folder, "--gpu-memory", "nan")[1]

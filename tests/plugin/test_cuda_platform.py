@@ -10,7 +10,7 @@ from fp4_moe_plugin import load_experts
 from support import oracle
 from support.cases import make_batch
 from support.checkpoints import edited
-from support.cuda_platform import describe_model, only_loopback
+from support.cuda_platform import describe_model, load_with_host_layers, offloaded_names, only_loopback
 from support.engine import load_error
 from support.families import FAMILIES, experts_of, make_family
 
@@ -62,6 +62,36 @@ def test_a_missing_tensor_and_another_moe_backend_stop_the_start(cuda_engine, ti
     broken = edited(folder, tmp_path, {"model.layers.0.mlp.experts.3.up_proj.weight_scale": None})
     assert "experts.3.up_proj.weight_scale" in cuda_engine(load_error, broken)
     assert "--moe-backend marlin picks other kernels" in cuda_engine(load_error, folder, {"moe_backend": "marlin"})
+
+
+def test_a_host_layer_runs_on_the_cpu_between_pieces_of_a_graph(cuda_engine, tiny):
+    model = tiny("modelopt")
+    batch = make_batch(model.weights[0], 3)
+    arguments = SIMULATED | {"options": {"backend": "triton", "activations": "fp8", "host_layers": 1}}
+    built = cuda_engine(describe_model, model.folder, batch, arguments)
+    assert built.experts == [("cpu", "bf16"), ("hopper", "fp8")]
+    assert (built.graph_mode, built.breaks_graphs, built.compiles) == ("PIECEWISE", True, False)
+    oracle.assert_rows_close(built.outputs[0], oracle.moe(model.weights[0], "bf16", *batch), 0.006)
+    seen = cuda_engine(load_with_host_layers, model.folder, batch, arguments)
+    assert (seen.collected_on_cpu, seen.breaks) == ([True, False], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("most_bytes", "targets", "matrices"),
+    [
+        (1, set(), ["0.mlp.experts.w13_weight"]),
+        (2**30, {"experts.w2_weight"}, ["0.mlp.experts.w2_weight", "1.mlp.experts.w2_weight"]),
+        (2**30, {"self_attn"}, []),
+    ],
+)
+def test_the_offloader_gets_the_experts_that_its_budget_and_names_reach(
+    cuda_engine, tiny, most_bytes, targets, matrices
+):
+    model = tiny("modelopt")
+    names, booked = cuda_engine(offloaded_names, model.folder, most_bytes, targets, SIMULATED)
+    assert names == [f"model.layers.{name}.codes" for name in matrices]
+    down = model.weights[0].down
+    assert booked == (down.codes.nbytes + down.scales.nbytes) * (2 if matrices else 0)
 
 
 def test_the_network_guard_passes_only_loopback():

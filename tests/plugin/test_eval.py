@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers
 
-from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin import load_model
 from fp4_moe_plugin.cli import main
-from fp4_moe_plugin.evaluate import divergence
 from support.checkpoints import edited, load
 from support.families import add_tokenizer, make_family
 from support.server import serving
@@ -53,13 +52,12 @@ def test_the_figures_are_those_of_a_direct_calculation(cli, text, tmp_path, begi
     model = edited(source, shutil.copytree(source, tmp_path / "model"), norm)
     (got,) = results(cli, model, "--reference", source, "--text", text, "--tokens", 640)
     ids = torch.tensor(tokenizer(text.read_text(), add_special_tokens=False).input_ids[:641])
-    ours = divergence.RunningModel(Checkpoint(model))
-    ours.use("bf16")
+    ours = load_model(model, "bf16")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     windows = [torch.tensor([begin + part.tolist()]) for part in ids[:-1].split(256 - len(begin))]
     p, q = (
         torch.cat([run(window)[0, len(begin) :] for window in windows]).float().log_softmax(-1).cpu()
-        for run in (lambda window: theirs(window).logits, lambda window: ours.logits(window, lambda *_: None))
+        for run in (lambda window: theirs(window).logits, lambda window: ours(window).logits)
     )
     kl = (p.exp() * (p - q)).sum(1)
     assert not 0.8 < (q.exp() * (q - p)).sum() / kl.sum() < 1.25

@@ -8,9 +8,12 @@ import torch
 
 from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.check import check_model
+from fp4_moe_plugin.checkpoint.dense import DenseExperts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.convert.conversion import Conversion
 from fp4_moe_plugin.convert.settings import Settings
+from fp4_moe_plugin.modeling.dense_moe import dense_moe
 from fp4_moe_plugin.modeling.hf_model import load_without_experts
 from support import oracle
 from support.cases import make_weights
@@ -57,15 +60,14 @@ def test_converted_experts_follow_transformers_own(models, family):
 
 @EVERY_FAMILY
 def test_the_patched_model_is_transformers_own(models, family):
-    from fp4_moe_plugin.evaluate.divergence import RunningModel
-
     original, folder = models(family)
-    patched = RunningModel(Checkpoint(folder))
-    patched.use("bf16", quantize=False)
+    patched, slots = load_without_experts(Checkpoint(folder))
+    assert not any(".experts." in name for name, _ in patched.named_parameters())
+    for slot, layer in slots:
+        slot.experts = functools.partial(dense_moe, DenseExperts(layer, None).read, activation_of(layer))
     ids = torch.randint(3, 256, (1, 24), generator=torch.Generator().manual_seed(0))
-    errors = oracle.row_errors(patched.logits(ids, lambda *_: None)[0], original(ids, use_cache=False).logits[0])
+    errors = oracle.row_errors(patched(ids, use_cache=False).logits[0], original(ids, use_cache=False).logits[0])
     assert errors.median() < 0.05
-    assert not any(".experts." in name for name, _ in load_without_experts(Checkpoint(folder))[0].named_parameters())
 
 
 @EVERY_FAMILY

@@ -182,6 +182,11 @@ def test_a_worker_that_gets_the_config_by_pickle_checks_the_whole_model(tiny, tm
     assert f"{lost} is missing" in (tmp_path / "log").read_text()
 
 
+ON_THE_GPU = ["--attention-backend", "TRITON_ATTN", "--gpu-memory-utilization", "0.05"]
+FULL_GRAPHS = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
+NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dialect", "activations", "typical", "compiles"),
@@ -194,12 +199,36 @@ def test_a_worker_that_gets_the_config_by_pickle_checks_the_whole_model(tiny, tm
 )
 def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical, compiles):
     model = tiny(dialect)
-    flags = ["--attention-backend", "TRITON_ATTN", "--gpu-memory-utilization", "0.05"]
-    if not compiles:
-        flags += ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
-    environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    flags = ON_THE_GPU if compiles else [*ON_THE_GPU, *FULL_GRAPHS]
     with serving(
-        model.folder, tmp_path / "log", *flags, gpu=True, environment=environment, activations=activations
+        model.folder, tmp_path / "log", *flags, gpu=True, environment=NO_FLASHINFER, activations=activations
     ) as server:
         assert_scores_match(server, model.twin, typical)
     assert "self-check" not in server.log.read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "flags", "logged"),
+    [
+        pytest.param({"host_layers": 1}, [], "kernel cpu, in host memory", id="host_layers"),
+        pytest.param(
+            {}, ["--cpu-offload-gb", "1", "--cpu-offload-params", "experts", *FULL_GRAPHS], ", offloaded", id="uva"
+        ),
+    ],
+)
+def test_experts_in_host_memory_beside_cuda_graphs(tiny, tmp_path, options, flags, logged):
+    model = tiny("modelopt", model_type="qwen2_moe")  # which has shared experts
+    with serving(
+        model.folder,
+        tmp_path / "log",
+        *ON_THE_GPU,
+        *flags,
+        gpu=True,
+        environment=NO_FLASHINFER,
+        activations="bf16",
+        **options,
+    ) as server:
+        assert_scores_match(server, model.twin, 0.03)
+    assert logged in server.log.read_text()
+    assert "Graph capturing finished" in server.log.read_text()

@@ -136,7 +136,8 @@ def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(
         ({"moe_backend": "marlin"}, "--moe-backend marlin"),
         ({"options": {"dispatch": "one_sided"}}, "needs --data-parallel-size"),
         ({"enable_lora": True}, "--enable-lora"),
-        ({"cpu_offload_gb": 1}, "offloading"),
+        ({"offload_group_size": 2}, "--offload-group-size would not reach"),
+        ({"options": {"host_layers": -1}}, "host_layers takes a count of layers"),
         ({"quantization_config": {"moe": {"activation": "nvfp4_per_token"}}}, "--quantization-config"),
     ],
 )

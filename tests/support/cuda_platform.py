@@ -46,6 +46,7 @@ _DRIVER_CALLS = (
     "cuTensorMapEncodeTiled",
 )
 _NO_DEVICE = 100
+GPU_MARK = SimpleNamespace(device=torch.device("cpu"))  # known by its identity
 
 
 def only_loopback(resolve):
@@ -176,8 +177,59 @@ def describe_model(folder, batch, arguments):
             device_type=config.device_config.device_type,
             compiles=config.compilation_config.mode.name != "NONE",
             captures_graphs=config.compilation_config.cudagraph_mode.name != "NONE",
+            graph_mode=config.compilation_config.cudagraph_mode.name,
+            breaks_graphs=config.compilation_config.use_breakable_cudagraph,
             model_module=type(model).__module__,
             linear_methods={type(linear.quant_method).__name__ for linear in linears},
             experts=[(layer.fp4_experts.kernel, layer.fp4_experts.activations) for layer in layers],
             outputs=[layer.forward_modular(*batch) for layer in layers],
         )
+
+
+def load_with_host_layers(folder, batch, arguments):
+    """The devices that each layer collects its tensors on, and how often each one's call ends a piece of a graph."""
+    from vllm.compilation import breakable_cudagraph
+
+    from fp4_moe_plugin.serving.vllm import method
+
+    # Tensors that are meant for the GPU are on the CPU here too, so the method is shown a device that tells them apart.
+    asked = []
+
+    def served_layer(*, device, **others):
+        asked.append(device is not GPU_MARK.device)
+        return real(device=torch.device("cpu"), **others)
+
+    real = method.ServedLayer
+    marked = SimpleNamespace(empty=_returning(GPU_MARK), device=torch.device)
+    with (
+        mock.patch.multiple(method, ServedLayer=served_layer, torch=marked),
+        engine.loaded(folder, **arguments) as (_, model),
+    ):
+        breaks = []
+        for layer in engine.expert_layers(model):
+            capture = mock.Mock()
+            capturing = mock.Mock(current=_returning(capture))
+            with mock.patch.multiple(breakable_cudagraph, BreakableCUDAGraphCapture=capturing, weak_ref_tensor=id):
+                layer.forward_modular(*batch)
+            breaks.append(capture.add_eager.call_count)
+        return SimpleNamespace(collected_on_cpu=asked, breaks=breaks)
+
+
+def offloaded_names(folder, most_bytes, targets, arguments):
+    """What vLLM's offloader is given once the experts are built, and its count of bytes."""
+    from vllm.model_executor.offloader import UVAOffloader, set_offloader
+
+    offloader = UVAOffloader(most_bytes, targets)
+    offloader.uva_offloading = True
+    names = []
+
+    def note(_offloader, module, prefix):
+        names.extend(prefix + name for name, _ in module.named_parameters() if name.endswith("weight.codes"))
+        return module
+
+    set_offloader(offloader)
+    try:
+        with mock.patch.object(UVAOffloader, "_maybe_offload_to_cpu", note), engine.loaded(folder, **arguments):
+            return names, offloader.cpu_offload_bytes
+    finally:
+        set_offloader(None)

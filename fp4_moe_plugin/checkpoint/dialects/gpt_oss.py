@@ -17,6 +17,7 @@ _PROJECTIONS_IN = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 class GptOss(WritableDialect):
     name = "gpt-oss"
+    transformers_reads = True
     suffixes: ClassVar[Mapping[str, Meaning]] = {
         "blocks": Meaning(Role.CODES),
         "scales": Meaning(Role.SCALES),

@@ -48,6 +48,7 @@ class Contents:
 class WritableDialect(Dialect):
     scalar_shape: ClassVar[tuple[int, ...]] = ()  # of a global or input scale
     declares_transforms: ClassVar[bool] = False  # whether its config can hold a `transform_config`
+    transformers_reads: ClassVar[bool] = False  # whether plain `from_pretrained` gets its experts right
 
     @abstractmethod
     def write(self, contents: Contents) -> Json:

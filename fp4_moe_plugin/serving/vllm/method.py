@@ -26,7 +26,7 @@ from fp4_moe_plugin.loading.builder import LayerSettings
 from fp4_moe_plugin.loading.options import Options
 from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.loading.share import width_per_rank
-from fp4_moe_plugin.serving.vllm import expert_parallel, internals, modular, ports
+from fp4_moe_plugin.serving.vllm import expert_parallel, host, internals, modular, offload, ports
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -56,6 +56,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
     """
 
     supports_eplb = True
+    requires_device_loading = False  # or vLLM would carry a host layer's weights to the GPU and back
     topk_indices_dtype = torch.int32
 
     def __init__(self, moe_config: Any, takeover: Takeover) -> None:
@@ -63,6 +64,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         config = get_current_vllm_config()
         self.options = Options.from_additional_config(config.additional_config)
         _refuse_conflicts(config, moe_config)
+        if self.options.num_host_layers:
+            host.refuse_conflicts(config)
         check_sizes(
             num_experts=moe_config.num_local_experts,
             hidden=moe_config.hidden_dim,
@@ -84,17 +87,35 @@ class Fp4MoeMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **_sizes: Any) -> None:
         """The layer gets no weights yet, only the ports through which they will reach `served`."""
+        layout = internals.layout_of(layer)
+        share = internals.share_of(layer)
+        self.on_host = self._is_host_layer(layer_key(layer.layer_name))
+        self.offload = None
+        if self.on_host:
+            self.uses_exchange = False  # its messages stay on the GPU, so the tokens take vLLM's gather
+            self.device = torch.device("cpu")
+        else:
+            self.device = torch.empty(0).device  # vLLM has made it the default
+            weight_format = self.takeover.declaration.scheme(layout.name).weights
+            self.offload = offload.book_offload(layout, share, weight_format, self.options.backend)
         self.served = ServedLayer(
-            layout=internals.layout_of(layer),
+            layout=layout,
             declaration=self.takeover.declaration,
-            share=internals.share_of(layer),
-            device=torch.empty(0).device,  # vLLM has made it the default
+            share=share,
+            device=torch.device("cpu") if self.offload else self.device,  # all layers are collected before any starts
             options=self.options,
             on_unquantized_update=functools.partial(ports.excuse_packed_ports, self.model_config),
         )
         _SERVED_LAYERS[self.takeover.key, layer_key(layer.layer_name)] = self.served
         ports.add_ports(layer, self.served)
         ports.call_after_every_load(layer, functools.partial(self.process_weights_after_loading, weakref.proxy(layer)))
+
+    def _is_host_layer(self, key: LayerKey | None) -> bool:
+        """Whether it is among the first `host_layers` that this worker serves. A draft model's never is."""
+        if key is None or key.is_draft or self.model_config.runner_type == "draft":
+            return False
+        earlier = [other for owner, other in _SERVED_LAYERS if owner == self.takeover.key and other and other < key]
+        return len(earlier) < self.options.num_host_layers
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.served.has_started:
@@ -106,6 +127,13 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         description = self.served.start(self._settings(layer), self.load_format)
         layer.fp4_experts = self.served.experts  # as a submodule, its parameters are moved by the load balancer
         ports.exempt_from_layerwise_reload(layer)
+        host_call = None
+        if self.on_host:
+            host_call = host.HostCall(layer.expert_map)
+            description += ", in host memory"
+        elif self.offload:
+            self.offload.apply(self.served.experts)
+            description += ", offloaded"
         exchange = None
         if self.uses_exchange:
             capacity = expert_parallel.capacity_of(self.moe, self.batch_limit)
@@ -113,7 +141,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             description += f", between ranks {expert_parallel.describe(exchange, self.options)}"
         elif self.moe.dp_size > 1:
             description += f", between ranks vLLM's {expert_parallel.VLLM_BACKEND}"
-        self.moe_kernel = modular.modular_kernel(self.moe, self.served, exchange)
+        self.moe_kernel = modular.modular_kernel(self.moe, self.served, exchange, host_call)
         logger.info_once("fp4_moe: %s.", description)
 
     def _settings(self, layer: Any) -> LayerSettings:
@@ -135,6 +163,8 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             weights_inputs=layer.apply_router_weight_on_input,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             bias_dtype=self.moe.in_dtype,
+            device=self.device,
+            on_host=self.on_host,
         )
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -174,15 +204,14 @@ def deliver_stacked(takeover: Takeover, name: str, tensor: Tensor, transposed: b
 def _refuse_conflicts(config: Any, moe_config: Any) -> None:
     """Settings that the plugin would otherwise ignore. `config` is the `VllmConfig`."""
     load_format = config.load_config.load_format
-    offload = config.offload_config
     if moe_config.moe_backend != "auto":
         conflict = f"--moe-backend {moe_config.moe_backend} picks other kernels for the experts"
     elif moe_config.is_lora_enabled:
         conflict = "--enable-lora would need LoRA on the experts"
     elif "sharded" in load_format:
         conflict = f"--load-format {load_format} reads weights that were laid out for other kernels"
-    elif offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
-        conflict = "offloading to the CPU would not reach the experts"
+    elif config.offload_config.prefetch.offload_group_size:
+        conflict = "--offload-group-size would not reach the experts, as --cpu-offload-gb and host_layers do"
     else:
         return
     raise InputError(f"fp4_moe cannot start: {conflict}. Drop that option, or drop --quantization fp4_moe.")

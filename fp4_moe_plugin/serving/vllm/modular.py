@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from fp4_moe_kernels import Exchange
 from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.serving.vllm import expert_parallel
+from fp4_moe_plugin.serving.vllm.host import HostCall
 
 Shape = tuple[int, ...]
 
@@ -23,10 +24,13 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
     An exchange runs in here too, since it may take several rounds where vLLM prepares and finalizes once.
     """
 
-    def __init__(self, moe_config: Any, served: ServedLayer, exchange: Exchange | None) -> None:
+    def __init__(
+        self, moe_config: Any, served: ServedLayer, exchange: Exchange | None, host_call: HostCall | None
+    ) -> None:
         super().__init__(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
         self.served = served
         self.exchange = exchange
+        self.host_call = host_call
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
         """[tokens, hidden]: each token's weighted sum over this rank's experts, or over all that the exchange reaches.
@@ -34,6 +38,8 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
         The arguments are those of `Fp4Experts.forward`.
         """
         experts = self.served.experts
+        if self.host_call is not None:
+            return self.host_call(experts, x, topk_weights, topk_ids)
         if self.exchange is None:
             return experts.forward(x, topk_weights, topk_ids, expert_map)
         return expert_parallel.run_exchange(self.exchange, experts, x, topk_weights, topk_ids)
@@ -92,7 +98,9 @@ def gathers_tokens(moe_config: Any) -> bool:
     return parallel.dp_size > 1 or parallel.is_sequence_parallel or parallel.use_all2all_kernels
 
 
-def modular_kernel(moe_config: Any, served: ServedLayer, exchange: Exchange | None) -> mk.FusedMoEKernel:
+def modular_kernel(
+    moe_config: Any, served: ServedLayer, exchange: Exchange | None, host_call: HostCall | None
+) -> mk.FusedMoEKernel:
     """Without an exchange, tokens that must travel take vLLM's all-gather and reduce-scatter."""
     if exchange is None and gathers_tokens(moe_config):
         prepare_finalize = MoEPrepareAndFinalizeNaiveDPEPModular(
@@ -100,7 +108,7 @@ def modular_kernel(moe_config: Any, served: ServedLayer, exchange: Exchange | No
         )
     else:
         prepare_finalize = MoEPrepareAndFinalizeNoDPEPModular()
-    return mk.FusedMoEKernel(prepare_finalize, Fp4ModularExperts(moe_config, served, exchange))
+    return mk.FusedMoEKernel(prepare_finalize, Fp4ModularExperts(moe_config, served, exchange, host_call))
 
 
 def run_kernel(kernel: mk.FusedMoEKernel, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

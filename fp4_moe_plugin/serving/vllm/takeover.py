@@ -11,7 +11,7 @@ from fp4_moe_patches import vllm_stacked_experts
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import needs_side_file
 from fp4_moe_plugin.errors import InputError
-from fp4_moe_plugin.serving.vllm import internals, startup
+from fp4_moe_plugin.serving.vllm import host, internals, startup
 from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod, Takeover, deliver_stacked
 
 logger = init_logger("vllm.fp4_moe")
@@ -28,6 +28,7 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
             "--quantization-config with `moe` or `targets` competes with fp4_moe for the experts. Keep only "
             """`linear` there, and choose activations with --additional-config '{"fp4_moe": {...}}'."""
         )
+    host.break_graphs_at_host_layers()
     if quantization is not None:
         internals.become_native_config(config, quantization, model, hf_config, revision)
         internals.keep_nvfp4_fusions()

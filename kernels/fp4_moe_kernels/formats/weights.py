@@ -1,6 +1,7 @@
 """The weights of one layer's routed experts, whichever checkpoint they came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,6 +81,15 @@ class ExpertWeights:
     @property
     def device(self) -> torch.device:
         return self.up.codes.device
+
+    def to(self, device: torch.device) -> "ExpertWeights":
+        def moved(tensor: Tensor | None) -> Any:
+            return None if tensor is None else tensor.to(device)
+
+        projections: dict[str, Any] = {
+            name: Projection(*map(moved, vars(part).values())) for name, part in self.projections.items()
+        }
+        return replace(self, **projections, input_scales=moved(self.input_scales))
 
     def static_scales(self, activations: Format) -> list[Tensor | None]:
         """The global scale of each GEMM's input, as an FP32 scalar on this device; None unless `nvfp4_static`."""

@@ -104,7 +104,7 @@ class CpuLayer(Layer):
             row_scales=_address(row_scales),
             first_half=_address(first_half),
         )
-        caller = _Caller(threading.get_ident(), torch.get_num_threads())
+        caller = _Caller(threading.get_ident(), GOVERNOR.threads)
         GOVERNOR.run(run_layer, self._converted.get(caller) or self._convert_for(caller), batch)
         return out
 

@@ -139,14 +139,20 @@ class Governor:
     _RESPITE = 0.5  # seconds until the whole team is tried again
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.team_size: int | None = None  # by default, as many threads as PyTorch has
         self._clock = clock
         self._lost = 0.0
         self._limit = 1
         self._limited_until = 0.0
 
+    @property
+    def threads(self) -> int:
+        """Those of the whole team."""
+        return self.team_size or torch.get_num_threads()
+
     def run(self, kernel: Callable[..., float], *arguments: Any) -> None:
         """`kernel(*arguments, threads)` returns the seconds that the calling thread spent working."""
-        threads = torch.get_num_threads()
+        threads = self.threads
         began = self._clock()
         if began < self._limited_until:
             threads = min(threads, self._limit)
