@@ -2,6 +2,7 @@
 
 from fp4_moe_kernels.activation import SWIGLU, SWIGLU_OAI, Activation
 from fp4_moe_kernels.backends.selfcheck import Usage
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.exchange import Exchange, Received
 from fp4_moe_kernels.exchange.messages import pack_messages, unpack_messages
 from fp4_moe_kernels.experts import Fp4Experts
@@ -23,6 +24,7 @@ __all__ = [
     "SWIGLU",
     "SWIGLU_OAI",
     "Activation",
+    "Deltas",
     "Exchange",
     "ExpertWeights",
     "Fp4Experts",

@@ -14,6 +14,7 @@ from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, check_tiles
 from fp4_moe_kernels.backends.reference import ReferenceLayer
 from fp4_moe_kernels.backends.selfcheck import KernelMismatchError, Usage, find_cpu_fault, find_fault
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.message import Messages, TokenFormat
 from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -23,6 +24,7 @@ from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.mma import MmaGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
 from fp4_moe_kernels.gemm.tiles import Tiles
+from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.quantize import MAX_WIDTH
 from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
 
@@ -69,6 +71,7 @@ class Fp4Experts(nn.Module):
         self.num_experts = weights.num_experts
         self.hidden = weights.hidden
         self.intermediate = weights.intermediate
+        self.gated = activation.gated
         self.device = weights.device
         self.weights_inputs = weights_inputs
         self.layer: Layer
@@ -113,24 +116,32 @@ class Fp4Experts(nn.Module):
         return f"{sizes}, weights={self.weight_format}, activations={self.activations}, kernel={self.kernel}"
 
     def forward(
-        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None
+        self,
+        x: Tensor | Messages,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None = None,
+        deltas: Deltas | None = None,
     ) -> Tensor:
         """Each token's weighted sum over its experts, shaped and typed like x.
 
         x: BF16 or FP16 [tokens, hidden]. topk_weights: [tokens, top_k]. topk_ids: integers, likewise.
         expert_map: for each id, the expert that this layer holds it as, or -1.
         An id that is negative, too large or mapped to -1 adds nothing, whatever its weight.
+        deltas: what to add to each pair's gate and up sums, and where to leave its activated row.
 
         x may also be the `Messages` of an exchange, whose senders have called `move_weights_to_inputs`.
         """
         self._check_call(x, topk_weights, topk_ids, expert_map)
+        if deltas is not None:
+            self._check_deltas(deltas, topk_ids, x.dtype)
         if not topk_ids.numel():
             return torch.zeros(len(topk_ids), self.hidden, dtype=x.dtype, device=self.device)
         if topk_weights.dtype != torch.float32 or topk_weights.requires_grad:
             topk_weights = topk_weights.detach().float()
         if isinstance(x, Tensor):
             x, topk_weights = self.move_weights_to_inputs(x.detach() if x.requires_grad else x, topk_weights)
-        return self.layer.forward(x, topk_weights, topk_ids, expert_map)
+        return self.layer.forward(x, topk_weights, topk_ids, expert_map, deltas)
 
     def move_weights_to_inputs(self, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
         if not self.weights_inputs:
@@ -174,6 +185,18 @@ class Fp4Experts(nn.Module):
                     f"An input is on {tensor.device}, but the experts were built for {self.device}. "
                     "Move the input, or load the experts on its device."
                 )
+
+    def _check_deltas(self, deltas: Deltas, topk_ids: Tensor, dtype: torch.dtype) -> None:
+        widths = (2 * self.intermediate if self.gated else self.intermediate, self.intermediate)
+        for name, tensor, width in zip(Deltas._fields, deltas, widths, strict=True):
+            shape = (*topk_ids.shape, width)
+            if tensor.shape != shape or tensor.dtype != dtype or tensor.device != self.device:
+                raise ValueError(
+                    f"deltas.{name} must be {dtype} {list(shape)} on {self.device}, "
+                    f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}."
+                )
+            if aligned(tensor) is not tensor:
+                raise ValueError(f"deltas.{name} must be contiguous, and start on a 16-byte boundary.")
 
     def _check_messages(self, messages: Messages) -> None:
         format = messages.format

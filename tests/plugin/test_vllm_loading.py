@@ -135,9 +135,9 @@ def test_a_missing_or_misshapen_tensor_stops_the_start_and_is_named(
         ({"additional_config": {"fp4-moe": {}}}, 'under "fp4_moe"'),
         ({"moe_backend": "marlin"}, "--moe-backend marlin"),
         ({"options": {"dispatch": "one_sided"}}, "needs --data-parallel-size"),
-        ({"enable_lora": True}, "--enable-lora"),
         ({"offload_group_size": 2}, "--offload-group-size would not reach"),
         ({"options": {"host_layers": -1}}, "host_layers takes a count of layers"),
+        ({"enable_lora": True, "lora_dtype": "float16"}, "LoRA on the experts: --lora-dtype"),
         ({"quantization_config": {"moe": {"activation": "nvfp4_per_token"}}}, "--quantization-config"),
     ],
 )

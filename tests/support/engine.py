@@ -103,7 +103,9 @@ def exchange_choice(folder, backend):
 
     named = configure(folder, all2all_backend=backend).quant_config.fp4_moe.all2all_backend
     try:
-        return uses_exchange(SimpleNamespace(use_ep=True, dp_size=2, pcp_size=1), Options(), named)
+        return uses_exchange(
+            SimpleNamespace(use_ep=True, dp_size=2, pcp_size=1, is_lora_enabled=False), Options(), named
+        )
     except ValueError as error:
         return str(error)
 

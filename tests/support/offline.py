@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp4_moe_kernels import SWIGLU, Activation
+from fp4_moe_kernels import SWIGLU, Activation, Deltas
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.selfcheck import find_fault
@@ -67,6 +67,7 @@ class Case:
     gemm: str = "auto"
     ranks: int = 1
     exchange: bool = False
+    deltas: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def message(case):
 
 
 def batch_of(case, tokens):
-    return Batch(tokens, case.top_k, case.experts, case.dtype, message(case))
+    return Batch(tokens, case.top_k, case.experts, case.dtype, message(case), case.deltas)
 
 
 def build(case):
@@ -156,7 +157,8 @@ def build(case):
             x, ids = torch.empty(tokens, case.hidden, dtype=case.dtype), torch.empty(tokens, case.top_k)
             if format := message(case):
                 x = Messages(format, torch.empty(tokens, format.slot_size, dtype=torch.uint8), case.dtype)
-            layer(x, ids, ids.int(), expert_map)
+            rows = torch.empty(tokens, dtype=case.dtype)
+            layer(x, ids, ids.int(), expert_map, Deltas(rows, rows) if case.deltas else None)
 
     return layer, run
 

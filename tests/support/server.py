@@ -39,7 +39,7 @@ class Server:
         with _DIRECT.open(request, timeout=300) as reply:
             return json.loads(reply.read() or "null")
 
-    def generate(self, prompts=PROMPTS, new_tokens=4):
+    def generate(self, prompts=PROMPTS, new_tokens=4, adapter=None):
         """The whole sequences, and the log-probability of each token but their first: prefill, then decode."""
         body = {
             "prompt": prompts,
@@ -51,6 +51,8 @@ class Server:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+        if adapter:
+            body["model"] = adapter
         sequences, scores = [], []
         for prompt, choice in zip(prompts, self.post("/v1/completions", body)["choices"], strict=True):
             given = zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)

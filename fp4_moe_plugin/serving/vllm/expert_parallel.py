@@ -28,6 +28,8 @@ def uses_exchange(moe_config: Any, options: Options, named_backend: str | None) 
             f"fp4_moe cannot run on --all2all-backend {named_backend}. Leave the option out to send tokens in "
             f"their quantized form, or name {VLLM_BACKEND}."
         )
+    if moe_config.is_lora_enabled:  # its kernels need each token in 16 bits, with its adapter, as vLLM gathers them
+        return False
     is_possible = tokens_travel and moe_config.pcp_size == 1 and named_backend is None
     if options.dispatch != "auto" and not is_possible:
         raise InputError(

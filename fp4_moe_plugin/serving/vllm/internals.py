@@ -147,6 +147,11 @@ def activation_of(moe_config: Any) -> Activation:
     return Activation(name.removesuffix("_no_mul"), gated=moe_config.is_act_and_mul)
 
 
+def interleaves_gate_and_up(moe_config: Any) -> bool:
+    """Whether gate and up alternate in vLLM's fused tensors, as in gpt-oss's, instead of filling a half each."""
+    return moe_config.activation.value == "swigluoai"
+
+
 def named_all2all_backend() -> str | None:
     """The user's --all2all-backend, or None if there was none. It works only while vLLM builds its config.
 

@@ -26,7 +26,7 @@ from fp4_moe_plugin.loading.builder import LayerSettings
 from fp4_moe_plugin.loading.options import Options
 from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.loading.share import width_per_rank
-from fp4_moe_plugin.serving.vllm import expert_parallel, host, internals, modular, offload, ports
+from fp4_moe_plugin.serving.vllm import adapters, expert_parallel, host, internals, lora, modular, offload, ports
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -66,6 +66,10 @@ class Fp4MoeMethod(FusedMoEMethodBase):
         _refuse_conflicts(config, moe_config)
         if self.options.num_host_layers:
             host.refuse_conflicts(config)
+        if config.lora_config is not None:
+            adapters.fit_every_adapter()
+        if moe_config.is_lora_enabled:
+            lora.refuse_conflicts(config, moe_config, self.options)
         check_sizes(
             num_experts=moe_config.num_local_experts,
             hidden=moe_config.hidden_dim,
@@ -156,6 +160,7 @@ class Fp4MoeMethod(FusedMoEMethodBase):
             num_ids=None if layer.expert_map is None else len(layer.expert_map),
             max_tokens=max_tokens,
             from_exchange=self.uses_exchange,
+            with_deltas=self.moe.is_lora_enabled,
         )
         return LayerSettings(
             activation=self.activation,
@@ -206,8 +211,6 @@ def _refuse_conflicts(config: Any, moe_config: Any) -> None:
     load_format = config.load_config.load_format
     if moe_config.moe_backend != "auto":
         conflict = f"--moe-backend {moe_config.moe_backend} picks other kernels for the experts"
-    elif moe_config.is_lora_enabled:
-        conflict = "--enable-lora would need LoRA on the experts"
     elif "sharded" in load_format:
         conflict = f"--load-format {load_format} reads weights that were laid out for other kernels"
     elif config.offload_config.prefetch.offload_group_size:

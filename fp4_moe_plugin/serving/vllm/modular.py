@@ -14,11 +14,12 @@ from fp4_moe_kernels import Exchange
 from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.serving.vllm import expert_parallel
 from fp4_moe_plugin.serving.vllm.host import HostCall
+from fp4_moe_plugin.serving.vllm.lora import AdaptedExperts
 
 Shape = tuple[int, ...]
 
 
-class Fp4ModularExperts(mk.FusedMoEExpertsModular):
+class Fp4ModularExperts(AdaptedExperts, mk.FusedMoEExpertsModular):
     """`Fp4Experts` behind vLLM's interface. They hold their own weights, and quantize, weight and sum by themselves.
 
     An exchange runs in here too, since it may take several rounds where vLLM prepares and finalizes once.
@@ -40,6 +41,8 @@ class Fp4ModularExperts(mk.FusedMoEExpertsModular):
         experts = self.served.experts
         if self.host_call is not None:
             return self.host_call(experts, x, topk_weights, topk_ids)
+        if self.batch_has_adapters():
+            return self.forward_with_adapters(experts, x, topk_weights, topk_ids, expert_map)
         if self.exchange is None:
             return experts.forward(x, topk_weights, topk_ids, expert_map)
         return expert_parallel.run_exchange(self.exchange, experts, x, topk_weights, topk_ids)

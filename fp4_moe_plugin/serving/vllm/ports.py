@@ -16,6 +16,7 @@ from fp4_moe_plugin.checkpoint.config import SUFFIXES
 from fp4_moe_plugin.checkpoint.dialects.base import Role
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.served import ServedLayer
+from fp4_moe_plugin.serving.vllm.internals import interleaves_gate_and_up
 
 _STEMS = ("w13", "w2")
 # These get a port too, so that they are refused. Some models' loaders would skip them in silence.
@@ -45,7 +46,7 @@ def _weight_loader(moe_config: Any, served: ServedLayer, suffix: str) -> Callabl
         return_success: bool = False,
     ) -> bool | None:
         """`loaded_weight` is one expert's, or with three axes a run of experts'. Success means that one is ours."""
-        if shard_id not in projections or moe_config.activation.value == "swigluoai":
+        if shard_id not in projections or interleaves_gate_and_up(moe_config):
             raise InputError(
                 f"vLLM's code for this model slices {weight_name} in a way that fp4_moe does not follow. "
                 "Leave out --model-impl if you gave it, or serve the model without fp4_moe."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.message import Messages
 
 
@@ -37,7 +38,12 @@ class Layer(nn.Module, ABC):
 
     @abstractmethod
     def forward(
-        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+        self,
+        x: Tensor | Messages,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        deltas: Deltas | None = None,
     ) -> Tensor:
         """[tokens, hidden]: each token's weighted sum over its experts."""
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fp4_moe_kernels.activation import Activation
 from fp4_moe_kernels.backends.base import Halves, Layer, local_experts
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.codes import E2M1, E4M3, unpack_nibbles
 from fp4_moe_kernels.formats.message import Messages, unpack_torch
 from fp4_moe_kernels.formats.rows import quantize_torch
@@ -97,7 +98,7 @@ class ReferenceLayer(Layer):
             return x.float()
         return quantize_torch(x, self.activations, global_scale).dequantize()[:, : x.shape[1]]
 
-    def hidden(self, x: Tensor | Messages, experts: Tensor) -> Tensor:
+    def hidden(self, x: Tensor | Messages, experts: Tensor, deltas: Deltas | None = None) -> Tensor:
         """The first half: [tokens, hidden] and local experts [tokens, top_k] to [tokens * top_k, intermediate]."""
         if isinstance(x, Messages):
             rows = unpack_torch(x.format, x.slots, self.first_scale, x.dtype).dequantize()
@@ -105,7 +106,13 @@ class ReferenceLayer(Layer):
             rows = self._quantized(x, self.first_scale)
         rows = rows.repeat_interleave(experts.shape[1], dim=0)
         gate = None if self.gate is None else self.gate(rows, experts.flatten())
-        return self.activation(gate, self.up(rows, experts.flatten())).to(x.dtype)
+        up = self.up(rows, experts.flatten())
+        if deltas is not None:
+            gate_up = deltas.gate_up.flatten(0, 1)
+            intermediate = up.shape[1]
+            gate = None if gate is None else gate + gate_up[:, :intermediate]
+            up = up + gate_up[:, -intermediate:]
+        return self.activation(gate, up).to(x.dtype)
 
     def output(self, hidden: Tensor, topk_weights: Tensor, experts: Tensor) -> Tensor:
         """The second half: the first's result to FP32 [tokens, hidden]."""
@@ -114,7 +121,12 @@ class ReferenceLayer(Layer):
         return sum(y.unbind(1), start=torch.zeros_like(y[:, 0]))
 
     def forward(
-        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+        self,
+        x: Tensor | Messages,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        deltas: Deltas | None = None,
     ) -> Tensor:
         experts = local_experts(topk_ids, self.num_experts, expert_map)
         step = max(1, _CHUNK_VALUES // (experts.shape[1] * self.widest))
@@ -122,7 +134,9 @@ class ReferenceLayer(Layer):
         for first in range(0, len(experts), step):
             part = slice(first, first + step)
             tokens = x._replace(slots=x.slots[part]) if isinstance(x, Messages) else x[part]
-            hidden = self.hidden(tokens, experts[part])
+            hidden = self.hidden(tokens, experts[part], None if deltas is None else deltas.of_tokens(part))
+            if deltas is not None:
+                deltas.activated[part] = hidden.unflatten(0, experts[part].shape)
             results.append(self.output(hidden, topk_weights[part], experts[part]).to(x.dtype))
         return torch.cat(results)
 

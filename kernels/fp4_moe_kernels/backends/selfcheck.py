@@ -13,6 +13,7 @@ from fp4_moe_kernels.backends.base import Halves, Layer, local_experts
 from fp4_moe_kernels.backends.gpu.layer import TritonLayer
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, Schedule, distinct_batches, schedule_for
 from fp4_moe_kernels.backends.reference import ReferenceLayer
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.message import Messages, TokenFormat, pack_torch
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -43,6 +44,7 @@ class Usage:
     num_ids: int | None = None
     max_tokens: int | None = None
     from_exchange: bool = False  # the tokens will come as messages
+    with_deltas: bool = False  # some calls will bring `Deltas`, which on a GPU take kernels of their own
 
 
 def compare(
@@ -54,13 +56,29 @@ def compare(
     expert_map: Tensor | None = None,
     tokens: Tensor | slice = slice(None),
     message: TokenFormat | None = None,
+    deltas: Deltas | None = None,
 ) -> Tensor:
     """Run the layer, check each half of it on `tokens`, and return its output. With `message`, x goes in packed."""
     source = x if message is None else _as_messages(message, x, topk_ids, layer)
-    halves = layer.halves(source, topk_weights, topk_ids, expert_map, tokens)
+    halves = _run_halves(layer, source, topk_weights, topk_ids, expert_map, tokens, deltas)
     experts = local_experts(topk_ids[tokens], layer.num_experts, expert_map)
-    _check_halves(halves, reference, x, topk_weights, experts, tokens)
+    _check_halves(halves, reference, x, topk_weights, experts, tokens, deltas)
     return halves.output
+
+
+def _run_halves(
+    layer: Layer,
+    x: Tensor | Messages,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    sample: Tensor | slice,
+    deltas: Deltas | None,
+) -> Halves:
+    if deltas is None:
+        return layer.halves(x, topk_weights, topk_ids, expert_map, sample)
+    output = layer.forward(x, topk_weights, topk_ids, expert_map, deltas)
+    return Halves(deltas.activated[sample].flatten(0, 1), output)
 
 
 def _as_messages(format: TokenFormat, x: Tensor, topk_ids: Tensor, layer: Layer) -> Messages:
@@ -69,7 +87,13 @@ def _as_messages(format: TokenFormat, x: Tensor, topk_ids: Tensor, layer: Layer)
 
 
 def _check_halves(
-    halves: Halves, reference: ReferenceLayer, x: Tensor, topk_weights: Tensor, experts: Tensor, tokens: Tensor | slice
+    halves: Halves,
+    reference: ReferenceLayer,
+    x: Tensor,
+    topk_weights: Tensor,
+    experts: Tensor,
+    tokens: Tensor | slice,
+    deltas: Deltas | None,
 ) -> None:
     """experts: [sampled tokens, top_k], as the reference numbers them.
 
@@ -79,7 +103,8 @@ def _check_halves(
     live = experts.flatten() >= 0
     hidden = halves.hidden.where(live[:, None], 0.0)
     slack = _FP8_SLACK if x.is_cuda and reference.activations.name == "fp8" else 1
-    require_close("first", hidden[live], reference.hidden(x[tokens], experts)[live], slack)
+    want = reference.hidden(x[tokens], experts, None if deltas is None else deltas.of_tokens(tokens))
+    require_close("first", hidden[live], want[live], slack)
     require_close("second", halves.output[tokens], reference.output(hidden, topk_weights[tokens], experts), slack)
 
 
@@ -109,8 +134,10 @@ class _TrialLayer(TritonLayer):
             parameter.data = few.new_empty(shape.num_experts, *few.shape[1:])
             parameter.data[places] = few
 
-    def schedule(self, x: Tensor | Messages, topk_ids: Tensor, expert_map: Tensor | None) -> Schedule:
-        schedule = super().schedule(x, topk_ids, expert_map)
+    def schedule(
+        self, x: Tensor | Messages, topk_ids: Tensor, expert_map: Tensor | None, has_deltas: bool = False
+    ) -> Schedule:
+        schedule = super().schedule(x, topk_ids, expert_map, has_deltas)
         if not self.crowded or schedule.first.most_programs is None:
             return schedule
         return replace(schedule, first=_crowd(schedule.first), second=_crowd(schedule.second))
@@ -137,14 +164,16 @@ class _Trial:
         """`tile_pairs` holds each count of tokens to try, with the pairs of its tiles."""
         for tokens, pairs in tile_pairs.items():
             try:
-                self._check(tokens, pairs)
+                self._check(tokens, pairs, has_deltas=False)
+                if self.usage.with_deltas:
+                    self._check(tokens, pairs, has_deltas=True)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a compiler can fail in any way
                 return f"with a batch of {tokens}, {type(error).__name__}: {error}"
         return None
 
-    def _check(self, tokens: int, tile_pairs: int) -> None:
+    def _check(self, tokens: int, tile_pairs: int, has_deltas: bool) -> None:
         usage = self.usage
         x, topk_weights, trial_ids = self._batch(tokens, tile_pairs)
         ids = self.places[trial_ids].where(trial_ids >= 0, -1)
@@ -157,12 +186,20 @@ class _Trial:
             message = TokenFormat.of(self.reference.activations, self.weights.hidden, usage.top_k)
             source = _as_messages(message, x, ids, self.layer)
         sample = (ids >= 0).any(1)
+        deltas = self._deltas(tokens) if has_deltas else None
         self._set_crowded(True)
-        halves = self.layer.halves(source, topk_weights, ids, expert_map, sample)
-        _check_halves(halves, self.reference, x, topk_weights, trial_ids[sample].long(), sample)
+        halves = _run_halves(self.layer, source, topk_weights, ids, expert_map, sample, deltas)
+        _check_halves(halves, self.reference, x, topk_weights, trial_ids[sample].long(), sample, deltas)
         self._set_crowded(False)
-        if not torch.equal(self.layer.forward(source, topk_weights, ids, expert_map), halves.output):
+        if not torch.equal(self.layer.forward(source, topk_weights, ids, expert_map, deltas), halves.output):
             raise KernelMismatchError("two runs gave different bytes")
+
+    def _deltas(self, tokens: int) -> Deltas:
+        """About as large as the sums that they are added to."""
+        shape = (tokens, self.usage.top_k, self.weights.intermediate)
+        activated = torch.zeros(shape, dtype=self.usage.dtype, device=self.weights.device)
+        gate_up = activated.repeat(1, 1, 1 if self.weights.gate is None else 2).normal_(generator=self.generator)
+        return Deltas(gate_up, activated)
 
     def _set_crowded(self, crowded: bool) -> None:
         if isinstance(self.layer, _TrialLayer):
@@ -199,6 +236,8 @@ def find_fault(shape: LayerShape, usage: Usage, bias: torch.dtype | None, device
         batches = [largest._replace(tokens=tokens) for tokens in counts]
     else:
         batches = distinct_batches(shape, largest)
+        if usage.with_deltas:
+            batches += distinct_batches(shape, largest._replace(has_deltas=True))
     return trial.first_fault({batch.tokens: schedule_for(shape, batch).first.tile.pairs for batch in batches})
 
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class Problem:
     direct: bool  # nothing is sorted: each pair is a tile
     feeds_gemm: bool  # unless K is split, no kernel runs between this GEMM and the next
     features: Features
+    has_deltas: bool = field(default=False, kw_only=True)  # the next kernel adds them, and then activates
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,14 @@ class GemmPlan(Problem):
         return math.ceil(self.n / self.tile.weight_rows)
 
     @property
+    def leaves_sums(self) -> bool:
+        """Whether it writes FP32 sums, not activated, for the next kernel to finish."""
+        return self.tile.split > 1 or self.has_deltas
+
+    @property
     def hand_over(self) -> bool:
         """Whether the next kernel may start early. A GEMM that starts beside another spreads badly over the SMs."""
-        return not self.feeds_gemm or self.tile.split > 1
+        return not self.feeds_gemm or self.leaves_sums
 
 
 @dataclass(frozen=True)
@@ -99,11 +105,11 @@ class Product:
         return most_tiles(pairs, plan.router.num_local, plan.tile.pairs, plan.direct) * plan.strips * plan.tile.split
 
     def __call__(self, x: GemmInput, matrix: Matrix, routing: Routing, dtype: torch.dtype) -> Tensor:
-        """Sorted rows [pairs, width] of `dtype`; or FP32 [pairs, split, n], not activated, if K is split."""
+        """Sorted rows [pairs, width] of `dtype`; or FP32 [pairs, split, n], if the plan `leaves_sums`."""
         plan = self.launch.plan
         pairs = routing.ids.numel()
         is_first = plan.activation is not None
-        if plan.tile.split > 1:
+        if plan.leaves_sums:
             y = torch.empty(pairs, plan.tile.split, plan.n, dtype=torch.float32, device=x.data.device)
         else:
             width = plan.n // 2 if is_first and plan.activation.gated else plan.n

@@ -164,7 +164,7 @@ def store_tile(
     if tensors.bias is not None:
         sums += factors.bias.to(gl.float32)[:, None]
     y = finish_tile(sums, PLAN).to(tensors.y.dtype.element_ty)
-    if SPLIT == 1 and not PLAN.direct:  # worth a pass through shared memory for 16-byte stores
+    if not PLAN.leaves_sums and not PLAN.direct:  # worth a pass through shared memory for 16-byte stores
         y = gl.convert_layout(y, rows_layout(8, y.shape[1], SUMS.warps_per_cta[0]))
     ROWS_TO_A_COLUMN: gl.constexpr = sums.shape[0] // y.shape[1]  # two, if gate and up became one
     row = gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]

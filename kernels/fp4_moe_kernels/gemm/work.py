@@ -78,6 +78,6 @@ def input_rows(row: tl.tensor, work: Work, routing: Routing, PLAN: tl.constexpr)
 def finish_tile(sums: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Scaled FP32 sums [weight rows, pairs] to what is stored, FP32 [pairs, columns]."""
     ACTIVATION: tl.constexpr = PLAN.activation
-    if ACTIVATION is not None and PLAN.tile.split == 1:
+    if ACTIVATION is not None and not PLAN.leaves_sums:
         sums = activate_tile(sums, ACTIVATION, PLAN.features.ptx)
     return sums.permute(1, 0)

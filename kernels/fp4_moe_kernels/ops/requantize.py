@@ -28,8 +28,8 @@ class RequantizePlan:
 
 
 @triton.jit
-def finish_rows(sums_ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Add FP32 partial sums [rows, split, N] in order, activate, and round to the model's type."""
+def add_parts(sums_ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, PLAN: tl.constexpr) -> tuple:
+    """Add FP32 partial sums [rows, split, N] in order: the gate's and up's. With no gate, the first holds up's."""
     ACTIVATION: tl.constexpr = PLAN.activation
     N: tl.constexpr = 2 * PLAN.width if ACTIVATION.gated else PLAN.width
     column = tl.arange(0, triton.next_power_of_2(PLAN.coding.width))[None, :]
@@ -43,6 +43,13 @@ def finish_rows(sums_ptr: tl.tensor, row: tl.tensor, ok: tl.tensor, PLAN: tl.con
         gate += tl.load(at + part * N, mask=mask, other=0.0)
         if ACTIVATION.gated:
             up += tl.load(at + part * N + 8, mask=mask, other=0.0)
+    return gate, up
+
+
+@triton.jit
+def activate_rows(gate: tl.tensor, up: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """What `add_parts` gave, activated and rounded to the model's type."""
+    ACTIVATION: tl.constexpr = PLAN.activation
     if ACTIVATION.gated:
         hidden = gated(gate, up, ACTIVATION, FAST_TANH=False)
     else:
@@ -71,7 +78,8 @@ def _requantize_kernel(
     if PLAN.split == 1:
         hidden = load_rows(hidden_ptr, row, ok, PLAN.width, CODING, PLAN.block.run)
     else:
-        hidden = finish_rows(hidden_ptr, row, ok, PLAN)
+        gate, up = add_parts(hidden_ptr, row, ok, PLAN)
+        hidden = activate_rows(gate, up, PLAN)
     quantize_rows(hidden, row, ok, out, global_scale_ptr, CODING)
 
 

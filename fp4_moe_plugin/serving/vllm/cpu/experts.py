@@ -11,7 +11,7 @@ from fp4_moe_plugin.checkpoint.dense import Expert
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
 from fp4_moe_plugin.modeling.dense_moe import dense_moe
 from fp4_moe_plugin.modeling.wide_products import WideProducts
-from fp4_moe_plugin.serving.vllm.internals import activation_of
+from fp4_moe_plugin.serving.vllm.internals import activation_of, interleaves_gate_and_up
 
 
 def _apply(
@@ -28,7 +28,7 @@ def _apply(
 ) -> None:
     """output, hidden_states: [tokens, hidden]. w1: [experts, rows of gate and up, hidden]. w2: down, likewise."""
     activation = activation_of(self.moe_config)
-    stacking = Stacking(interleaved=self.moe_config.activation.value == "swigluoai")
+    stacking = Stacking(interleaved=interleaves_gate_and_up(self.moe_config))
     w13_name = ExpertName(layer="", expert=0, stored="gate_up_proj" if activation.gated else "up_proj", suffix="weight")
 
     def by_projection(w13: Tensor | None, w2: Tensor | None, expert: int) -> dict[str, Tensor]:

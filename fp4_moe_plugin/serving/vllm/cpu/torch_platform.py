@@ -25,6 +25,10 @@ class TorchPlatform(CpuPlatform):
         return f"{__package__}.worker.Communicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.punica.PunicaWrapperTorch"
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode  # that module asks for the platform as it is imported
 

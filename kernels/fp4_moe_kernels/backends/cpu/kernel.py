@@ -65,7 +65,8 @@ class Batch(NamedTuple):
     expert_map: [num_ids] integers of `map_size` bytes.
     block_scales, row_scales: if the tokens arrived quantized, x holds their elements, and these their FP32 scales,
         [tokens, hidden / 16] and [tokens].
-    first_half: FP32 [tokens * top_k, intermediate], which gets a copy of the activation's results.
+    first_half: [tokens * top_k, intermediate] of the model's type, which gets a copy of the activation's results.
+    gate_up: [tokens * top_k, outputs of the first GEMM] of the model's type, which is added to that GEMM's sums.
     """
 
     num_tokens: int
@@ -83,6 +84,7 @@ class Batch(NamedTuple):
     block_scales: int
     row_scales: int
     first_half: int
+    gate_up: int
 
 
 class Scratch(NamedTuple):
@@ -286,13 +288,17 @@ def _activate_pairs(job: _Job, pairs: range) -> None:
             continue
         sums = scratch.sums[row]
         batch_pair = job.first_token * batch.top_k + pair
+        if batch.gate_up:
+            for column in range(0, first_outputs, LANES):
+                delta = load_typed(batch.gate_up, batch_pair * first_outputs + column, batch.model_type)
+                store_floats(sums, column, load_floats(sums, column) + delta)
         for column in range(0, width, LANES):
             gate = load_floats(sums, column)
             up = load_floats(sums, first_outputs - width + column)
             activated = round_to_type(activate(layer.curve, gate, up), batch.model_type)
             store_floats(values, column, activated)
             if batch.first_half:
-                store_floats(batch.first_half, 4 * (batch_pair * width + column), activated)
+                store_typed(batch.first_half, batch_pair * width + column, activated, batch.model_type)
         scratch.activated.scales[row] = quantize_row(layer.quantizer, layer.second_scale[0], values, block_scales)
         encode_row(values, block_scales, not layer.quantizer.is_fp4, scratch.activated.blocks[row])
 

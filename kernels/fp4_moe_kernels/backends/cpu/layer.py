@@ -19,6 +19,7 @@ from fp4_moe_kernels.backends.cpu.product import GemmWeights, encode_weights
 from fp4_moe_kernels.backends.cpu.quantize import Quantizer
 from fp4_moe_kernels.backends.cpu.team import GOVERNOR
 from fp4_moe_kernels.backends.cpu.vectors import LANES
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.message import Messages, unpack_torch
 from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_kernels.formats.weights import ExpertWeights
@@ -74,9 +75,10 @@ class CpuLayer(Layer):
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None,
+        deltas: Deltas | None = None,
         first_half: Tensor | None = None,
     ) -> Tensor:
-        """first_half: FP32 [tokens, top_k, intermediate], which gets a copy of the activation's results."""
+        """first_half: what `Deltas.activated` is, for a call without deltas."""
         num_tokens, top_k = topk_ids.shape
         model_type = x.dtype
         block_scales = row_scales = None
@@ -102,7 +104,8 @@ class CpuLayer(Layer):
             num_ids=self.num_experts if expert_map is None else len(expert_map),
             block_scales=_address(block_scales),
             row_scales=_address(row_scales),
-            first_half=_address(first_half),
+            first_half=_address(first_half) if deltas is None else deltas.activated.data_ptr(),
+            gate_up=0 if deltas is None else deltas.gate_up.data_ptr(),
         )
         caller = _Caller(threading.get_ident(), GOVERNOR.threads)
         GOVERNOR.run(run_layer, self._converted.get(caller) or self._convert_for(caller), batch)
@@ -116,9 +119,9 @@ class CpuLayer(Layer):
         expert_map: Tensor | None,
         sample: Tensor | slice,
     ) -> Halves:
-        hidden = torch.zeros(*topk_ids.shape, self.intermediate, dtype=torch.float32, device="cpu")
-        output = self.forward(x, topk_weights, topk_ids, expert_map, hidden)
-        return Halves(hidden[sample].flatten(0, 1).to(x.dtype), output)
+        hidden = torch.zeros(*topk_ids.shape, self.intermediate, dtype=x.dtype, device="cpu")
+        output = self.forward(x, topk_weights, topk_ids, expert_map, first_half=hidden)
+        return Halves(hidden[sample].flatten(0, 1), output)
 
     def _convert_for(self, caller: _Caller) -> Converted:
         """Views of the parameters, which follow every change that is made in place, and this caller's scratch."""

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from fp4_moe_kernels.backends.base import Halves, Layer, local_experts
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, Schedule, schedule_for
+from fp4_moe_kernels.deltas import Deltas
 from fp4_moe_kernels.formats.message import Messages
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.matrix import Matrix
+from fp4_moe_kernels.ops.adapt import Adapt
 from fp4_moe_kernels.ops.launch import aligned
 from fp4_moe_kernels.ops.quantize import GemmInput
 from fp4_moe_kernels.ops.route import Routing
@@ -23,6 +25,7 @@ from fp4_moe_kernels.target import launching_on
 
 class TritonLayer(Layer):
     input_types = (torch.bfloat16, torch.float16)
+    order_on_device: Tensor | None  # `column_order` for the kernel that adds deltas, unless it changes nothing
 
     def __init__(self, weights: ExpertWeights, shape: LayerShape) -> None:
         super().__init__()
@@ -33,8 +36,10 @@ class TritonLayer(Layer):
         order = shape.gemm.coding(width, torch.bfloat16).order
         # Which intermediate value each column of the first GEMM's result holds.
         self.column_order = torch.arange(width, device="cpu")
+        self.register_buffer("order_on_device", None, persistent=False)
         if shape.presorted and order is not None:
             self.column_order = order.columns(width)
+            self.order_on_device = self.column_order.to(weights.device, torch.int32)
         row_order = self.column_order.view(-1, 8)
         if shape.activation.gated:  # gate and up rows alternate in eights
             row_order = torch.cat([row_order, row_order + width], dim=1)
@@ -48,16 +53,24 @@ class TritonLayer(Layer):
     def input_scale(self) -> Tensor | None:
         return self.first.input_scale
 
-    def schedule(self, x: Tensor | Messages, topk_ids: Tensor, expert_map: Tensor | None) -> Schedule:
+    def schedule(
+        self, x: Tensor | Messages, topk_ids: Tensor, expert_map: Tensor | None, has_deltas: bool = False
+    ) -> Schedule:
         tokens, top_k = topk_ids.shape
         num_ids = self.num_experts if expert_map is None else expert_map.shape[0]
         message = x.format if isinstance(x, Messages) else None
-        return schedule_for(self.shape, Batch(tokens, top_k, num_ids, x.dtype, message))
+        return schedule_for(self.shape, Batch(tokens, top_k, num_ids, x.dtype, message, has_deltas))
 
     def forward(
-        self, x: Tensor | Messages, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+        self,
+        x: Tensor | Messages,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        deltas: Deltas | None = None,
     ) -> Tensor:
-        return self.run(self.schedule(x, topk_ids, expert_map), x, topk_weights, topk_ids, expert_map)
+        schedule = self.schedule(x, topk_ids, expert_map, has_deltas=deltas is not None)
+        return self.run(schedule, x, topk_weights, topk_ids, expert_map, deltas=deltas)
 
     def run(
         self,
@@ -67,6 +80,7 @@ class TritonLayer(Layer):
         topk_ids: Tensor,
         expert_map: Tensor | None,
         observe: Callable[[Tensor, Routing], object] | None = None,
+        deltas: Deltas | None = None,
     ) -> Tensor:
         """`forward` on the kernels of `schedule`. `observe` is shown the first GEMM's result."""
         source = aligned(x.slots if isinstance(x, Messages) else x)
@@ -82,7 +96,10 @@ class TritonLayer(Layer):
             if observe is not None:
                 observe(hidden, routing)
             rows = GemmInput(hidden)
-            if schedule.requantize is not None:
+            if isinstance(schedule.requantize, Adapt):
+                assert deltas is not None
+                rows = schedule.requantize(hidden, deltas, self.order_on_device, routing, second.input_scale)
+            elif schedule.requantize is not None:
                 rows = schedule.requantize(hidden, routing, second.input_scale)
             del hidden
             y = schedule.second(rows, second, routing, schedule.output_type)

@@ -13,6 +13,7 @@ from fp4_moe_kernels.formats.message import TokenFormat
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_kernels.gemm.base import GemmPlan, GroupedGemm, Problem, Product, Workload
 from fp4_moe_kernels.gemm.tiles import MAX_SPLIT, STEP, Tile, Tiles
+from fp4_moe_kernels.ops.adapt import Adapt, plan_adapt
 from fp4_moe_kernels.ops.combine import Combine, plan_combine
 from fp4_moe_kernels.ops.dispatch import Dispatch, plan_dispatch
 from fp4_moe_kernels.ops.requantize import Requantize, plan_requantize
@@ -71,6 +72,7 @@ class Batch(NamedTuple):
     num_ids: int
     dtype: torch.dtype
     message: TokenFormat | None = None
+    has_deltas: bool = False
 
     @property
     def pairs(self) -> int:
@@ -81,7 +83,7 @@ class Batch(NamedTuple):
 class Schedule:
     dispatch: Dispatch
     first: Product
-    requantize: Requantize | None
+    requantize: Requantize | Adapt | None
     second: Product
     combine: Combine
     output_type: torch.dtype  # of the second GEMM
@@ -135,8 +137,9 @@ def schedule_with(shape: LayerShape, batch: Batch, tiles: Tiles) -> Schedule:
     first, second = problems_of(shape, batch)
     route = plan_route(first.router, batch.pairs, gemm.features)
     tokens_coding = gemm.coding(shape.padded_hidden, batch.dtype)
-    requantize = None
-    if not first.feeds_gemm or tiles.first.split > 1:
+    first_plan = GemmPlan(**vars(replace(first, has_deltas=batch.has_deltas)), tile=tiles.first)
+    requantize: Requantize | Adapt | None = None
+    if not first.feeds_gemm or first_plan.leaves_sums:
         hidden_coding = gemm.coding(shape.padded_intermediate, batch.dtype)
         requantize = plan_requantize(
             replace(hidden_coding, order=None) if shape.presorted else hidden_coding,
@@ -147,6 +150,8 @@ def schedule_with(shape: LayerShape, batch: Batch, tiles: Tiles) -> Schedule:
             pairs=batch.pairs,
             direct=first.direct,
         )
+        if batch.has_deltas:
+            requantize = plan_adapt(requantize.launch.plan, shape.intermediate)
     combine = plan_combine(
         first.router,
         hidden=shape.hidden,
@@ -158,7 +163,7 @@ def schedule_with(shape: LayerShape, batch: Batch, tiles: Tiles) -> Schedule:
     )
     return Schedule(
         dispatch=plan_dispatch(route, tokens_coding, shape.hidden, tiles.first.pairs, batch.message),
-        first=gemm.product(GemmPlan(**vars(first), tile=tiles.first)),
+        first=gemm.product(first_plan),
         requantize=requantize,
         second=gemm.product(GemmPlan(**vars(second), tile=tiles.second)),
         combine=combine,
