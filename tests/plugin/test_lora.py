@@ -138,7 +138,10 @@ def test_ranks_that_would_apply_the_wrong_adapter_are_refused(engine, settings, 
 
 
 def assert_server_matches(model, adapters, log, *flags, typical=0.03, **options):
-    """Requests for every adapter and for none arrive together, so that they share batches."""
+    """Requests for every adapter and for none arrive together, so that they share batches.
+
+    A near tie in a router can flip a token's experts, which the tokens after it then attend to.
+    """
     modules = [f"{name}={adapter.folder}" for name, adapter in adapters.items()]
     flags += ("--enable-lora", "--max-loras", str(len(adapters)), "--lora-modules", *modules)
     twins = {None: model.twin} | {name: adapter.merged for name, adapter in adapters.items()}
@@ -147,9 +150,9 @@ def assert_server_matches(model, adapters, log, *flags, typical=0.03, **options)
     for (name, twin), (sequences, scores) in zip(twins.items(), answers, strict=True):
         errors = (scores - transformers_scores(twin, sequences)).abs()
         assert errors.median() < typical / 2, name
-        assert errors.quantile(0.9) < 1.5 * typical, name
+        assert errors.quantile(0.75) < typical, name
         if name:
-            assert (scores - transformers_scores(model.twin, sequences)).abs().median() > 2 * typical
+            assert (scores - transformers_scores(model.twin, sequences)).abs().median() > 3 * typical
 
 
 def slow(*values, id):
