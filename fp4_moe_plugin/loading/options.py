@@ -69,10 +69,10 @@ def choose_activations(asked: str, scheme: Scheme, target: Target) -> Choice:
         return Choice(asked, "as asked")
     if declared == "bf16":
         return Choice(declared, "the checkpoint is weight-only")
-    if "fp4" in declared and target.is_gpu and not target.has_fp4_cores:
+    if "fp4" in declared and target.is_gpu and not target.has_cores_for(declared):
         wider = "fp8" if target.is_hopper else "bf16"
-        return Choice(wider, f"{declared} gains nothing without FP4 tensor cores")
-    if declared == "fp8" and scheme.weights == "mxfp4" and target.has_fp4_cores:
+        return Choice(wider, f"{declared} gains nothing without FP4 tensor cores for it")
+    if declared == "fp8" and scheme.weights == "mxfp4" and target.has_cores_for("mxfp4"):
         return Choice("mxfp8", "the form of fp8 that FP4 tensor cores take")
     return Choice(declared, "as the checkpoint declares")
 

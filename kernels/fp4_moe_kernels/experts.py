@@ -19,9 +19,12 @@ from fp4_moe_kernels.formats.spec import FORMATS, Format, get_format
 from fp4_moe_kernels.formats.weights import ExpertWeights
 from fp4_moe_kernels.gemm.base import GroupedGemm
 from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
+from fp4_moe_kernels.gemm.block_scaled import BlockScaledGemm
+from fp4_moe_kernels.gemm.cdna4 import Cdna4Gemm
 from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.mma import MmaGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
+from fp4_moe_kernels.gemm.tcgen05 import Tcgen05Gemm
 from fp4_moe_kernels.gemm.tiles import Tiles
 from fp4_moe_kernels.ops.quantize import MAX_WIDTH
 from fp4_moe_kernels.target import Target, launching_on, target_of, uses_triton
@@ -100,7 +103,7 @@ class Fp4Experts(nn.Module):
 
     @property
     def kernel(self) -> str:
-        """`hopper`, `blackwell`, `mma`, `portable`, `cpu` or `torch`."""
+        """`hopper`, `tcgen05`, `blackwell`, `cdna4`, `mma`, `portable`, `cpu` or `torch`."""
         return self.layer.name
 
     @property
@@ -210,8 +213,15 @@ def best_gemm(target: Target, weight_format: Format, input_format: Format, choic
     """The fastest that this GPU can run on these formats, from `choice` down."""
     if choice == "auto" and target.is_hopper:
         return HopperGemm(target, weight_format, input_format)
-    if choice == "auto" and target.has_fp4_cores and BlackwellGemm.takes(weight_format, input_format):
-        return BlackwellGemm(target, weight_format, input_format)
+    if (
+        choice == "auto"
+        and target.has_cores_for(weight_format.name)
+        and BlockScaledGemm.takes(weight_format, input_format)
+    ):
+        if target.is_cdna4:
+            return Cdna4Gemm(target, weight_format, input_format)
+        kind = Tcgen05Gemm if target.has_tensor_memory else BlackwellGemm
+        return kind(target, weight_format, input_format)
     if choice != "portable" and MmaGemm.takes(target, input_format):
         return MmaGemm(target, weight_format, input_format)
     return PortableGemm(target, weight_format, input_format)

@@ -29,6 +29,7 @@ class Target:
     is_gpu: bool
     capability: int = 0
     processors: int = 1
+    is_cdna4: bool = False  # AMD's gfx950
 
     @property
     def features(self) -> Features:
@@ -56,10 +57,18 @@ class Target:
         return self.capability >= 89
 
     @property
+    def has_tensor_memory(self) -> bool:
+        return 100 <= self.capability < 120
+
+    @property
     def has_fp4_cores(self) -> bool:
-        """Whether Triton can use them. On sm_121, releases before 3.8 fail to compile their product, or emulate it."""
+        """NVIDIA's, if Triton can use them. On sm_121, releases before 3.8 fail to compile or emulate their product."""
         triton_release = tuple(int(part) for part in triton.__version__.split(".")[:2])
         return self.capability >= 100 and (self.capability != 121 or triton_release >= (3, 8))
+
+    def has_cores_for(self, format: str) -> bool:
+        """Whether its tensor cores take this FP4 format as it is. Those of gfx950 know no NVFP4."""
+        return self.has_fp4_cores or (self.is_cdna4 and format.startswith("mx"))
 
 
 def target_of(device: torch.device, backend: str = "auto") -> Target:
@@ -81,7 +90,8 @@ def _target_of_driver(driver: Any, device: torch.device) -> Target:
         compiled_for = driver.get_current_target()
         properties = driver.utils.get_device_properties(driver.get_current_device())
     capability = compiled_for.arch if compiled_for.backend == "cuda" else 0
-    return Target(is_gpu=True, capability=capability, processors=properties["multiprocessor_count"])
+    processors = properties["multiprocessor_count"]
+    return Target(is_gpu=True, capability=capability, processors=processors, is_cdna4=compiled_for.arch == "gfx950")
 
 
 @functools.cache
@@ -90,7 +100,8 @@ def _target_of_device(device: torch.device) -> Target:
         return Target(is_gpu=False)
     properties = torch.cuda.get_device_properties(device)
     capability = 0 if torch.version.hip else 10 * properties.major + properties.minor
-    return Target(is_gpu=True, capability=capability, processors=properties.multi_processor_count)
+    is_cdna4 = bool(torch.version.hip) and properties.gcnArchName.startswith("gfx950")
+    return Target(is_gpu=True, capability=capability, processors=properties.multi_processor_count, is_cdna4=is_cdna4)
 
 
 def uses_triton(backend: str, target: Target) -> bool:

@@ -1,5 +1,6 @@
 """Every tile that a batch can get, compiled for its GPU and read as machine code."""
 
+import math
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from fp4_moe_kernels import SWIGLU_OAI, Activation, TokenFormat
 from support import sass
 from support.counts import per_value, per_weight
 from support.offline import GPUS, Case, cache_keys_of, compile_layer, compile_wire, offsets_after_a_small_layer
+from support.tiles import compile_tiles
 
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8, "weights": "nvfp4"}
 MIXTRAL = {"hidden": 4096, "intermediate": 14336, "experts": 8, "top_k": 2, "weights": "nvfp4"}
@@ -29,8 +31,8 @@ NEMOTRON = {
     "weights": "nvfp4",
     "activation": Activation("relu2", gated=False),
 }
-BLACKWELLS = ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121")
-QUICK_BLACKWELLS = (("sm_100", "nvfp4"), ("sm_100", "mxfp8"), ("sm_120", "nvfp4"))
+BLOCK_SCALED_LAYERS = ((QWEN, "nvfp4"), (GPT_OSS, "mxfp4"), (GPT_OSS | {"hidden": 3072}, "mxfp8"))
+BLOCK_SCALED_KINDS = {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4(nvf4)?", "mxfp8": "mxf8f6f4"}
 
 
 def name(case):
@@ -121,28 +123,80 @@ def test_the_hazard_check_sees_a_hazard():
     assert not sass.hazards(loop.format(pending=0))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(
-            Case(gpu, **shape, activations=activations),
-            marks=() if (gpu, activations) in QUICK_BLACKWELLS else pytest.mark.slow,
-        )
-        for gpu in BLACKWELLS
-        for shape, activations in ((QWEN, "nvfp4"), (GPT_OSS, "mxfp4"), (GPT_OSS | {"hidden": 3072}, "mxfp8"))
-    ],
-    ids=name,
-)
+def cases_of(gpus, layers, quick):
+    """All are slow but `quick`, a GPU with a format."""
+    return [
+        pytest.param(Case(gpu, **shape, activations=format), marks=() if (gpu, format) == quick else pytest.mark.slow)
+        for gpu in gpus
+        for shape, format in layers
+    ]
+
+
+def assert_block_scaled(gemm, opcode, activations):
+    products = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S+", gemm.assembly)
+    kind = BLOCK_SCALED_KINDS[activations]
+    assert products, gemm.plan
+    assert all(re.match(rf"{opcode}\S*kind::{kind}\.block_scale", text) for text in products), products[0]
+    assert not sass.spills(sass.opcodes(gemm.sass)), gemm.plan
+
+
+@pytest.mark.parametrize("case", cases_of(("sm_120", "sm_121"), BLOCK_SCALED_LAYERS, ("sm_120", "nvfp4")), ids=name)
 def test_blackwell_tiles_use_the_block_scaled_instruction(compiler, case):
     gemms = gemms_of(compiler, case)
     assert {gemm.plan.tile.pairs for gemm in gemms} == {16, 32, 64, 128}
-    opcode = r"tcgen05\.mma" if case.gpu < "sm_120" else r"mma\.sync"
-    kind = {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4(nvf4)?", "mxfp8": "mxf8f6f4"}[case.activations]
     for gemm in gemms:
-        products = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S+", gemm.assembly)
+        assert_block_scaled(gemm, r"mma\.sync", case.activations)
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases_of(("sm_100", "sm_103", "sm_110"), BLOCK_SCALED_LAYERS, ("sm_100", "nvfp4"))
+    + cases_of(["sm_100"], [(NEMOTRON, "nvfp4"), (MIXTRAL, "nvfp4"), (QWEN | {"intermediate": 256}, "nvfp4")], None),
+    ids=name,
+)
+def test_every_tcgen05_tile_is_pipelined(compiler, case):
+    compiled = compiler(compile_tiles, case)
+    assert {gemm.plan.tile.pairs for gemm, _ in compiled} == {16, 32, 64, 128, 256}
+    for gemm, ttgir in compiled:
+        tile = gemm.plan.tile
+        assert_block_scaled(gemm, r"tcgen05\.mma", case.activations)
+        assert gemm.is_dependent
+        assert "tcgen05.cp" in gemm.assembly
+        programs_per_sm = 1 if tile.pairs == 256 else 2
+        assert programs_per_sm * (gemm.shared + 1024) <= GPUS[case.gpu].shared_memory + 1024, tile
+        assert programs_per_sm * int(re.search(r"tcgen05\.alloc.*, (\d+);", gemm.assembly)[1]) <= 512, tile
+
+        steps = math.ceil(gemm.plan.k // tile.step / tile.split)
+        loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1}", ttgir, re.S | re.M)
+        assert len(loops) == len(sass.main_loops(gemm.sass)) > 0 or steps <= tile.stages  # or it is unrolled
+        for _, loop in loops:
+            assert_pipelined(loop, loads=steps > tile.stages, ahead=steps if steps <= tile.stages else tile.stages - 1)
+        for loop in sass.main_loops(gemm.sass):  # no operand passes through registers
+            assert not [op for op in loop if re.match(r"(LDG|LDS|LDSM|STS|LDTM|STTM)\b", op)], tile
+
+
+def assert_pipelined(loop, loads, ahead):
+    """In the TTGIR of a main loop, `ahead` steps are being loaded, and the wait is not for the product just started."""
+    operations = re.findall(r"\b(?:ttng|ttg|tt)\.(\w*(?:load|store|copy|mma|wait|barrier|fence)\w*) ", loop)
+    expected = ["async_wait", "fence_async_shared", "tmem_copy", "tmem_copy", "tc_gen5_mma_scaled", "wait_barrier"]
+    assert operations == expected + ["async_copy_global_to_local"] * (4 if loads else 0)
+    assert f"num = {ahead - 1} " in loop
+    signalled = re.search(r"tc_gen5_mma_scaled.*, (%\w+)\[%\w+\] {is_async}", loop)[1]
+    assert signalled != re.search(r"wait_barrier (%\w+)", loop)[1]
+
+
+@pytest.mark.parametrize("case", cases_of(["gfx950"], BLOCK_SCALED_LAYERS[1:], ("gfx950", "mxfp4")), ids=name)
+def test_every_gfx950_tile_uses_the_scaled_instruction(compiler, case):
+    compiled = compiler(compile_tiles, case)
+    assert {gemm.plan.tile.pairs for gemm, _ in compiled} == {16, 32, 64, 128}
+    for gemm, _ in compiled:
+        products = re.findall(r"v_mfma.*", gemm.assembly)
         assert products, gemm.plan
-        assert all(re.match(rf"{opcode}\S*kind::{kind}\.block_scale", text) for text in products), products[0]
-        assert not sass.spills(sass.opcodes(gemm.sass)), gemm.plan
+        for product in products:  # cbsz and blgp give the operands' types, and 4 is E2M1
+            assert product.startswith("v_mfma_scale_f32")
+            assert len(re.findall(r"(cbsz|blgp):4", product)) == (2 if case.activations == "mxfp4" else 1)
+        assert re.search(r"vgpr_spill_count: +0\n", gemm.assembly), gemm.plan
+        assert gemm.shared <= GPUS[case.gpu].shared_memory
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.hopper import HopperGemm
 from fp4_moe_kernels.gemm.portable import PortableGemm
-from fp4_moe_kernels.target import Target, target_of
+from fp4_moe_kernels.target import Target, _target_of_device, target_of
 from support import oracle
 from support.cases import make_batch, make_weights, poisoned_memory
 from support.simulator.driver import install
@@ -61,7 +62,9 @@ def test_both_backends(device, backend, tokens):
         (86, "nvfp4", "fp8", "portable"),
         (89, "nvfp4", "fp8", "mma"),
         (0, "mxfp4", "mxfp4", "portable"),
-        (100, "nvfp4", "nvfp4_static", "blackwell"),
+        (100, "nvfp4", "nvfp4_static", "tcgen05"),
+        (103, "mxfp4", "mxfp4", "tcgen05"),
+        (110, "mxfp4", "mxfp8", "tcgen05"),
         (120, "mxfp4", "mxfp8", "blackwell"),
         (100, "nvfp4", "mxfp4", "mma"),
         (100, "mxfp4", "bf16", "mma"),
@@ -71,6 +74,30 @@ def test_each_gpu_gets_its_gemm(capability, weights, activations, name):
     formats = Target(True, capability), FORMATS[weights], FORMATS[activations]
     assert best_gemm(*formats).name == name
     assert best_gemm(*formats, "portable").name == "portable"
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "name"),
+    [
+        ("mxfp4", "mxfp4", "cdna4"),
+        ("mxfp4", "mxfp8", "cdna4"),
+        ("mxfp4", "bf16", "portable"),
+        ("nvfp4", "nvfp4", "portable"),
+        ("nvfp4", "mxfp4", "portable"),
+    ],
+)
+def test_gfx950_has_a_gemm_of_its_own_for_mx_formats(weights, activations, name):
+    formats = target("gfx950"), FORMATS[weights], FORMATS[activations]
+    assert best_gemm(*formats).name == name
+    assert best_gemm(*formats, "portable").name == "portable"
+
+
+@pytest.mark.parametrize(("architecture", "is_cdna4"), [("gfx950:sramecc+:xnack-", True), ("gfx942:sramecc+", False)])
+def test_gfx950_is_told_from_other_amd_gpus(monkeypatch, architecture, is_cdna4):
+    properties = SimpleNamespace(major=9, minor=5, multi_processor_count=256, gcnArchName=architecture)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: properties)
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    assert _target_of_device.__wrapped__(torch.device("cuda:0")) == Target(True, 0, 256, is_cdna4)
 
 
 @pytest.mark.parametrize(("kind", "reason"), [(SlightlyWrong, "off by"), (Uncompilable, "TypeError")])

@@ -27,6 +27,7 @@ sample = pytest.mark.sample
 @sample(gemm="blackwell", format="mxfp4", activations="mxfp4")
 @sample(gemm="hopper", format="mxfp4", activations="mxfp8")
 @sample(gemm="blackwell", format="mxfp4", activations="mxfp8")
+@sample(gemm="tcgen05", format="mxfp4", activations="mxfp4")
 @sample(activations="fp8", gemm="hopper")
 @sample(activations="bf16", gemm="hopper")
 def test_every_format(build, device, format, activations):

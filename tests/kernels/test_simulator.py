@@ -1,6 +1,5 @@
 """The simulator itself: it gets plain Triton kernels right, and it notices when ours are broken."""
 
-import itertools
 import re
 
 import pytest
@@ -10,6 +9,7 @@ import triton.language as tl
 
 from fp4_moe_kernels import Fp4Experts, quantize
 from fp4_moe_kernels.backends.selfcheck import KernelMismatchError
+from fp4_moe_kernels.formats.layouts import ScaleLayout
 from fp4_moe_kernels.target import Target, target_of
 from support import oracle
 from support.cases import make_batch, make_weights, poisoned_memory
@@ -24,27 +24,38 @@ WAIT = "griddepcontrol.wait;"
 
 
 @triton.jit
-def product_kernel(a_ptr, b_ptr, out_ptr, K: tl.constexpr):
-    row = tl.arange(0, 64)[:, None]
+def product_kernel(a_ptr, b_ptr, out_ptr, K: tl.constexpr, ROWS: tl.constexpr):
+    row = tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, 64)[None, :]
-    total = tl.zeros((64, 64), tl.float32)
+    total = tl.zeros((ROWS, ROWS), tl.float32)
     for k in range(0, K, 64):
         total = tl.dot(tl.load(a_ptr + row * K + k + column), tl.load(b_ptr + row * K + k + column).T, total)
-    tl.store(out_ptr + row * 64 + column, total)
+    tl.store(out_ptr + row * ROWS + row.T, total)
 
 
 @triton.jit
-def load_square(ptr, WIDTH: tl.constexpr):
-    return tl.load(ptr + tl.arange(0, 128)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+def load_step(ptr, step, ROWS: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr = False):
+    """From a matrix of four steps, each WIDTH wide."""
+    if INTERLEAVED:
+        tiles = tl.load(ptr + step * ROWS * WIDTH + tl.arange(0, ROWS * WIDTH)[None, :])
+        return tiles.reshape(1, WIDTH // 4, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(ROWS, WIDTH)
+    else:
+        return tl.load(ptr + (tl.arange(0, ROWS)[:, None] * 4 + step) * WIDTH + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
-def scaled_product_kernel(a_ptr, a_scales_ptr, b_ptr, b_scales_ptr, out_ptr, TYPE: tl.constexpr, BLOCKS: tl.constexpr):
-    BYTES: tl.constexpr = 64 if TYPE == "e2m1" else 128
-    a = load_square(a_ptr, BYTES)
-    b = load_square(b_ptr, BYTES)
-    total = tl.dot_scaled(a, load_square(a_scales_ptr, BLOCKS), TYPE, b.T, load_square(b_scales_ptr, BLOCKS), TYPE)
-    tl.store(out_ptr + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :], total)
+def scaled_product_kernel(a, b, out_ptr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """[128, 512] by [ROWS, 512]. Each is (codes, scales), and codes of type uint8 are FP4."""
+    A_TYPE: tl.constexpr = "e4m3" if a[0].dtype.element_ty.is_fp8() else "e2m1"
+    B_TYPE: tl.constexpr = "e4m3" if b[0].dtype.element_ty.is_fp8() else "e2m1"
+    total = tl.zeros((128, ROWS), tl.float32)
+    for step in range(4):
+        a_codes = load_step(a[0], step, 128, 64 if A_TYPE == "e2m1" else 128)
+        b_codes = load_step(b[0], step, ROWS, 64 if B_TYPE == "e2m1" else 128)
+        a_scales = load_step(a[1], step, 128, BLOCKS, INTERLEAVED)
+        b_scales = load_step(b[1], step, ROWS, BLOCKS, INTERLEAVED)
+        total = tl.dot_scaled(a_codes, a_scales, A_TYPE, b_codes.T, b_scales, B_TYPE, total)
+    tl.store(out_ptr + tl.arange(0, 128)[:, None] * ROWS + tl.arange(0, ROWS)[None, :], total)
 
 
 @triton.jit
@@ -77,34 +88,93 @@ def run_assembly(text, value=0, shift=0):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype"),
-    [*itertools.product(["sm_80", "sm_90"], [torch.bfloat16, torch.float16]), ("sm_89", torch.float8_e4m3fn)],
+    ("gpu", "dtype", "rows", "opcode"),
+    [
+        ("sm_80", torch.bfloat16, 64, "mma.sync"),
+        ("sm_80", torch.float16, 64, "mma.sync"),
+        ("sm_89", torch.float8_e4m3fn, 64, "mma.sync"),
+        ("sm_90", torch.bfloat16, 64, "wgmma"),
+        ("sm_90", torch.float16, 64, "wgmma"),
+        ("sm_100", torch.bfloat16, 64, "tcgen05.mma"),
+        ("sm_100", torch.float16, 128, "tcgen05.mma"),
+        ("sm_100", torch.float8_e4m3fn, 128, "tcgen05.mma"),
+    ],
 )
-def test_a_plain_product(gpu, dtype):
+def test_a_plain_product(gpu, dtype, rows, opcode):
     install(gpu)
-    a, b = torch.randint(-8, 9, (2, 64, 320), generator=torch.Generator().manual_seed(0)).to(dtype)
-    out = torch.empty(64, 64)
-    kernel = product_kernel[(1,)](a, b, out, 320)
-    assert ("wgmma" if gpu == "sm_90" else "mma.sync") in kernel.asm["ptx"]
+    a, b = torch.randint(-8, 9, (2, rows, 320), generator=torch.Generator().manual_seed(0)).to(dtype)
+    out = torch.empty(rows, rows)
+    kernel = product_kernel[(1,)](a, b, out, 320, rows)
+    assert opcode in kernel.asm["ptx"]
     assert torch.equal(out, a.float() @ b.float().T)
+
+
+def check_scaled_product(left_format, right_format, rows=128, interleaved=False):
+    """Returns the PTX."""
+    generator = torch.Generator().manual_seed(0)
+    operands = []
+    values = []
+    for format, count in ((left_format, 128), (right_format, rows)):
+        sizes = torch.rand(count, 16, generator=generator).repeat_interleave(32, 1)
+        matrix = quantize(torch.randn(count, 512, generator=generator) * sizes, format, backend="torch")
+        scales = matrix.scales
+        if interleaved:
+            scales = ScaleLayout("interleaved", scales.shape[1]).arrange(scales)
+        codes = matrix.data.view(torch.float8_e4m3fn) if format == "mxfp8" else matrix.data
+        operands.append((codes, scales.view(torch.float8_e4m3fn) if format == "nvfp4_static" else scales))
+        values.append(matrix.dequantize())
+    out = torch.empty(128, rows)
+    kernel = scaled_product_kernel[(1,)](*operands, out, rows, matrix.scales.shape[1] // 4, interleaved)
+    torch.testing.assert_close(out, values[0] @ values[1].T)
+    return kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize("format", ["nvfp4_static", "mxfp4", "mxfp8"])
 def test_a_plain_block_scaled_product(format):
     install("sm_120")
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(2, 128, 128, generator=generator) * torch.rand(2, 128, 4, generator=generator).repeat_interleave(
-        32, 2
-    )
-    a, b = (quantize(matrix, format, backend="torch") for matrix in x)
-    scale_type = torch.float8_e4m3fn if format == "nvfp4_static" else torch.uint8
-    element = "e4m3" if format == "mxfp8" else "e2m1"
-    out = torch.empty(128, 128)
-    kernel = scaled_product_kernel[(1,)](
-        a.data, a.scales.view(scale_type), b.data, b.scales.view(scale_type), out, element, a.scales.shape[1]
-    )
-    assert "block_scale" in kernel.asm["ptx"]
-    torch.testing.assert_close(out, a.dequantize() @ b.dequantize().T)
+    assert "block_scale" in check_scaled_product(format, format)
+
+
+@pytest.mark.parametrize(("rows", "interleaved"), [(16, False), (128, True)])
+@pytest.mark.parametrize("formats", [("nvfp4_static", "nvfp4_static"), ("mxfp4", "mxfp4"), ("mxfp4", "mxfp8")], ids=str)
+def test_a_plain_block_scaled_product_in_tensor_memory(formats, rows, interleaved):
+    """Interleaved scales get there by `tcgen05.cp`, and others through registers."""
+    driver = install("sm_100")
+    for driver.order in WarpOrder:
+        text = check_scaled_product(*formats, rows, interleaved)
+    assert re.search(r"tcgen05\.mma\S+block_scale", text)
+    assert ("tcgen05.cp" in text) == interleaved
+
+
+def without(pattern, which=slice(None)):
+    """An edit that drops these of the instructions that match. A wait on an mbarrier then succeeds at once."""
+
+    def edit(text):
+        found = list(re.finditer(rf"(@!?%\w+ )?{pattern}[^;]*;", text))[which]
+        assert found
+        for match in reversed(found):
+            stand_in = "mov.pred complete, 1;" if "try_wait" in match[0] else ""
+            text = text[: match.start()] + stand_in + text[match.end() :]
+        return text
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("pattern", "which", "message"),
+    [
+        (r"mbarrier\.try_wait", slice(-1, None), "freed while the tensor core still works"),
+        (r"fence\.proxy", slice(None), "not fenced, or is being written"),
+        (r"tcgen05\.wait::ld", slice(None), "not close"),
+        (r"tcgen05\.commit", slice(None), "deadlock"),
+        (r"tcgen05\.dealloc", slice(None), "without freeing its tensor memory"),
+        (r"tcgen05\.cp", slice(-1, None), "not close"),
+    ],
+)
+def test_a_plain_product_in_tensor_memory_needs_each_step(pattern, which, message):
+    install("sm_100").edit = lambda name, text: without(pattern, which)(text)
+    with pytest.raises((KernelFaultError, AssertionError), match=message):
+        check_scaled_product("nvfp4_static", "nvfp4_static", interleaved=True)
 
 
 @pytest.mark.parametrize("order", WarpOrder)
@@ -174,7 +244,8 @@ def test_faults_are_reported(text, shift, message):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "capability", "kernel"), [("sm_80", 80, "mma"), ("sm_90", 90, "hopper"), ("sm_120", 120, "blackwell")]
+    ("gpu", "capability", "kernel"),
+    [("sm_80", 80, "mma"), ("sm_90", 90, "hopper"), ("sm_100", 100, "tcgen05"), ("sm_120", 120, "blackwell")],
 )
 def test_the_triton_backend_takes_its_target_from_the_active_driver(gpu, capability, kernel):
     install(gpu, processors=3)
@@ -196,7 +267,7 @@ def test_the_triton_backend_with_no_driver_is_explained():
 
 def failures(gemm, activations, kernel, edit, tokens=5):
     """By warp order, the error that a small layer gives once `edit` has changed the PTX of `kernel`."""
-    weights = make_weights("nvfp4", 8, 640, 128)
+    weights = make_weights("nvfp4", 8, 1536 if gemm == "tcgen05" else 640, 128)  # more steps than stages
     subject = Builder(gemm, CPU)(weights, activations)
     driver = triton.runtime.driver.active
     driver.edit = lambda name, text: edit(text) if kernel in name else text
@@ -212,7 +283,9 @@ def failures(gemm, activations, kernel, edit, tokens=5):
     return errors
 
 
-@pytest.mark.parametrize(("gemm", "activations"), [("hopper", "fp8"), ("hopper", "bf16"), ("blackwell", "nvfp4")])
+@pytest.mark.parametrize(
+    ("gemm", "activations"), [("hopper", "fp8"), ("hopper", "bf16"), ("blackwell", "nvfp4"), ("tcgen05", "nvfp4")]
+)
 def test_an_edit_that_does_no_harm_is_not_blamed(gemm, activations):
     assert not failures(gemm, activations, "kernel", lambda text: text + "\n")
 
@@ -239,6 +312,20 @@ def test_dropped_barriers_in_a_pipelined_loop_fail(dropped):
 
 
 @pytest.mark.parametrize(
+    ("pattern", "which"),
+    [
+        pytest.param(r"mbarrier\.try_wait", slice(1), id="a stage is loaded while the last product reads it"),
+        pytest.param(r"mbarrier\.try_wait", slice(-1, None), id="the sums are read before the last product"),
+        pytest.param(r"cp\.async\.wait_group", slice(None), id="the product reads a stage that is not loaded"),
+        pytest.param(r"fence\.proxy", slice(None), id="the tensor core cannot see what was loaded"),
+        pytest.param(r"tcgen05\.wait::st", slice(None), id="the sums are not zero yet"),
+    ],
+)
+def test_a_dropped_wait_in_sm_100s_pipeline_fails(pattern, which):
+    assert len(failures("tcgen05", "nvfp4", "gemm", without(pattern, which), tokens=1)) == 2
+
+
+@pytest.mark.parametrize(
     ("activations", "right", "wrong"), [("fp8", "0x77777777", "0x77777776"), ("bf16", "0x81C081C0", "0x81C08180")]
 )
 def test_one_wrong_bit_in_an_unpacking_mask_fails(activations, right, wrong):
@@ -256,6 +343,7 @@ def test_one_wrong_bit_in_an_unpacking_mask_fails(activations, right, wrong):
         ("hopper", "requantize", 5),
         ("hopper", "combine", 5),
         ("blackwell", "gemm", 5),
+        ("tcgen05", "gemm", 1),
         pytest.param("hopper", "place_pairs", 2100, marks=pytest.mark.slow),
     ],
 )

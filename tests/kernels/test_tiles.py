@@ -1,4 +1,4 @@
-"""Every GEMM tile that sm_80, sm_89, sm_90 and sm_120 can get: compiled, and executed in the simulator."""
+"""Every GEMM tile that each GPU can get: compiled, and executed in the simulator."""
 
 import itertools
 from dataclasses import replace
@@ -10,14 +10,12 @@ from fp4_moe_kernels import SWIGLU, Tiles
 from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, schedule_for
 from fp4_moe_kernels.experts import best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
-from fp4_moe_kernels.gemm.blackwell import BlackwellGemm
-from fp4_moe_kernels.target import Target
 from support.cases import make_batch, make_weights, poisoned_memory
 from support.offline import GPUS
 from support.simulator.driver import install
 from support.simulator.grid import WarpOrder
 from support.subjects import Subject
-from support.tiles import BENCHMARK_MODELS, SIMULATED_GPUS, Model, target, tile_cases
+from support.tiles import BENCHMARK_MODELS, SIMULATED_GPUS, STAND_INS, Model, target, tile_cases
 
 CASES = {str(case): case for case in tile_cases()}
 SAMPLE = {
@@ -45,7 +43,8 @@ def sizes_for(tile):
     intermediate = 4 * tile.step if tile.split > 1 else 256
     if tile.programs_per_sm:  # its last strip is then half empty
         return 640, intermediate
-    return (1280 if tile.step == 256 else 768 if tile.weight_rows == 256 else 640), intermediate
+    steps = 6 if tile.weight_rows == 256 else max(5, tile.stages + 1)
+    return steps * tile.step, intermediate
 
 
 def batch_for(case, weights):
@@ -68,7 +67,7 @@ def batch_for(case, weights):
 )
 def test_a_tile_matches_the_reference_in_both_warp_orders(name):
     case = CASES[name]
-    driver = install(case.gpu)
+    driver = install(STAND_INS.get(case.gpu, case.gpu))
     weights = make_weights(case.weights, EXPERTS, *sizes_for(case.tile), bias=case.dtype)
     batch = batch_for(case, weights)
     tiles = Tiles(case.tile, case.tile)
@@ -98,7 +97,7 @@ def test_every_tile_has_its_own_name_and_every_gemm_of_every_gpu_is_sampled():
     assert len(CASES) == len(tile_cases())
     kinds = {(case.gpu, case.name) for case in CASES.values()}
     assert {(CASES[name].gpu, CASES[name].name) for name in SAMPLE} == kinds
-    assert {gpu for gpu, _ in kinds} == set(SIMULATED_GPUS)
+    assert {gpu for gpu, _ in kinds} == {*SIMULATED_GPUS, *STAND_INS}
 
 
 @pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu.startswith("sm_")])
@@ -114,11 +113,21 @@ def test_one_token_gives_each_gemm_two_thirds_of_the_sms(gpu):
 
 
 @pytest.mark.simulated
-def test_the_source_of_sm_100s_mxfp8_product():
-    """Only sm_100 multiplies FP4 by FP8 directly. Built for sm_120, the same source decodes both to BF16."""
-    install("sm_120")
+def test_the_mma_gemm_on_sm_100():
+    """Its tiles are run for sm_120, which has the same source."""
+    install("sm_100")
     weights = make_weights("mxfp4", 2, 256, 128)
-    subject = Subject(BlackwellGemm(Target(True, 100), FORMATS["mxfp4"], FORMATS["mxfp8"]), weights)
-    batch = make_batch(weights, 3)
-    assert not subject.schedule(*batch).first.launch.plan.widen
-    assert subject(*batch).any(1).all()
+    gemm = best_gemm(target("sm_100"), FORMATS["mxfp4"], FORMATS["bf16"])
+    assert gemm.name == "mma"
+    assert Subject(gemm, weights)(*make_batch(weights, 3)).any(1).all()
+
+
+@pytest.mark.parametrize("activations", ["mxfp4", "mxfp8"])
+def test_on_sm_100_few_programs_get_more_stages(activations):
+    gemm = best_gemm(target("sm_100"), FORMATS["mxfp4"], FORMATS[activations])
+    for model in BENCHMARK_MODELS:
+        shape = LayerShape(gemm, model.hidden, model.intermediate, model.experts, SWIGLU)
+        schedule = schedule_for(shape, Batch(1, model.top_k, model.experts, torch.bfloat16))
+        for product in (schedule.first, schedule.second):
+            is_deep = product.tile.stages in (5, 10)
+            assert is_deep == (product.units_of_work(model.top_k) <= 2 * GPUS["sm_100"].processors)

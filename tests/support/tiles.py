@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from fp4_moe_kernels import SWIGLU, Tile
-from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, default_tiles, problems_of
+from fp4_moe_kernels import SWIGLU, Tile, Tiles
+from fp4_moe_kernels.backends.gpu.schedule import Batch, LayerShape, default_tiles, problems_of, schedule_for
 from fp4_moe_kernels.experts import GEMMS, best_gemm
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_kernels.gemm.base import GroupedGemm
 from fp4_moe_kernels.target import Target
-from support.offline import GPUS
+from support.offline import GPUS, batch_of, build, describe
 
-SIMULATED_GPUS = ("sm_80", "sm_89", "sm_90", "sm_120")
+SIMULATED_GPUS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+# The simulator knows no AMD GPU, so gfx950's own GEMM is built for another.
+STAND_INS = {"gfx950": "sm_120"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class TileCase:
 
 
 def target(gpu):
+    if gpu == "gfx950":
+        return Target(True, processors=GPUS[gpu].processors, is_cdna4=True)
     return Target(True, GPUS[gpu].target.arch, GPUS[gpu].processors)
 
 
@@ -82,8 +86,13 @@ def _gemms(gpu):
 
 
 def _has_a_twin(gpu, gemm):
-    """The `mma.sync` GEMM is the same code on sm_90 as on sm_120, and in 16 bits on sm_89 as on sm_80."""
-    return gemm.name == "mma" and (gpu == "sm_90" or (gpu == "sm_89" and not gemm.is_fp8))
+    """The `mma.sync` GEMM is the same code on sm_90 and sm_100 as on sm_120, and in 16 bits on sm_89 as on sm_80.
+
+    The portable GEMM has one source for all GPUs.
+    """
+    if gpu in STAND_INS:
+        return gemm.name == "portable"
+    return gemm.name == "mma" and (gpu in ("sm_90", "sm_100") or (gpu == "sm_89" and not gemm.is_fp8))
 
 
 def _tiles_of(gemm, models, batches):
@@ -101,7 +110,7 @@ def _tiles_of(gemm, models, batches):
 def tile_cases(models=MODELS, batches=BATCHES):
     """Those of these layers on each simulated GPU, in any format and with any `gemm` option."""
     cases = {}
-    for gpu in SIMULATED_GPUS:
+    for gpu in (*SIMULATED_GPUS, *STAND_INS):
         for gemm in _gemms(gpu):
             tiles = dict.fromkeys(_tiles_of(gemm, models, batches))
             for dtype, (tile, direct) in itertools.product((torch.bfloat16, torch.float16), tiles):
@@ -110,3 +119,22 @@ def tile_cases(models=MODELS, batches=BATCHES):
                     TileCase(gpu, gemm.name, gemm.weight_format.name, input_type, tile, direct, gemm, dtype)
                 )
     return list(cases)
+
+
+def compile_tiles(case):
+    """(`Binary`, TTGIR) of both GEMMs on every tile that a caller may choose for this `Case`, and on one token's."""
+    layer, run = build(case)
+    many = 4096
+    first, second = (
+        list(layer.shape.gemm.tiles(problem)) for problem in problems_of(layer.shape, batch_of(case, many))
+    )
+    choices = [Tiles(*pair) for pair in itertools.product(first, second) if pair[0].pairs == pair[1].pairs]
+    tiles = tuple((range(tokens, tokens + 1), choice) for tokens, choice in enumerate(choices, many))
+    layer.shape = replace(layer.shape, tiles=tiles)
+    launches = {}
+    for tokens in (1, *range(many, many + len(tiles))):
+        run(tokens)
+        schedule = schedule_for(layer.shape, batch_of(case, tokens))
+        launches |= dict.fromkeys([schedule.first.launch, schedule.second.launch])
+    kernels = [(launch.plan, kernel) for launch in launches for kernel in launch._compiled.values()]
+    return [(describe(kernel, plan), kernel.asm["ttgir"]) for plan, kernel in kernels]

@@ -42,6 +42,9 @@ class MBarriers:
         self._expected[at] = counts
         self._arrived[at] = 0
 
+    def invalidate(self, programs, addresses):
+        self._expected[self._locate_valid(programs, addresses)] = 0
+
     def arrive(self, programs, addresses, counts):
         np.add.at(self._arrived, self._locate_valid(programs, addresses), counts)
 

@@ -33,6 +33,7 @@ class Grid:
         self.shared = SharedMemory(self.num_programs, shared_size)
         self.barriers = Barriers(self.num_programs)
         self.mbarriers = MBarriers(self.num_programs, shared_size)
+        self.tensor_memories = {}  # by program, while it has some allocated
         self._shape = shape
 
     def space(self, name):
@@ -47,6 +48,8 @@ class Grid:
                 warps = [warp for warp in warps if not warp.has_exited()]
         if warps:
             raise KernelFaultError(f"deadlock: {len(warps)} warps wait for something that cannot happen")
+        if self.tensor_memories:
+            raise KernelFaultError("a program ended without freeing its tensor memory")
 
     def _first_registers(self, warp_number):
         programs, lanes = np.divmod(np.arange(self.num_programs * LANES), LANES)

@@ -78,6 +78,9 @@ class SharedMemory:
         offsets = self._locate(programs, addresses, data.shape[1])
         _runs_of(self._data, data.shape[1])[offsets] = data
 
+    def of_program(self, program):
+        return self._data[program * self.size : (program + 1) * self.size]
+
     def _locate(self, programs, addresses, size):
         _check("shared memory", addresses, SHARED_START, self.size, size)
         return programs * self.size + (addresses - SHARED_START)

@@ -5,6 +5,7 @@ the first program, then 32 for the second, and so on, and an instruction acts on
 """
 
 import functools
+from collections import defaultdict
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Warp:
         self._next = np.zeros(len(self._everyone), np.int32)  # each thread's next instruction
         self._sleepers = []  # (threads, the function that tells which of them may wake)
         self.copies = AsyncCopies(grid.shared, len(self._everyone))
+        self.unfinished = defaultdict(list)  # for "ld" and "st": what the next `tcgen05.wait` of that kind completes
         self.threads = self._everyone  # the active ones
 
     @property

@@ -31,14 +31,25 @@ def barrier(warp, number, threads=None):
 
 @instruction(r"bar\.warp\.sync", whole_warp=True)
 @instruction(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32", whole_warp=True)
-@instruction(r"fence\.proxy\.async(\.shared)?")
 def no_effect(warp, *operands):
-    """Registers are unlimited here, and every way of reaching shared memory sees the same bytes."""
+    """Registers are unlimited here."""
+
+
+@instruction(r"fence\.proxy\.async(\.shared)?")
+def fence_for_tensor_core(warp):
+    """Only `tcgen05` depends on it here: `wgmma` sees shared memory as it is."""
+    for program in warp.grid.tensor_memories.keys() & set(warp.programs.tolist()):
+        warp.grid.tensor_memories[program].fence()
 
 
 @instruction(r"mbarrier\.init\.shared\.b64")
 def init_mbarrier(warp, place, count):
     warp.grid.mbarriers.init(warp.programs, warp.address(place, "shared"), warp.read(count, "u32"))
+
+
+@instruction(r"mbarrier\.inval\.shared\.b64")
+def invalidate_mbarrier(warp, place):
+    warp.grid.mbarriers.invalidate(warp.programs, warp.address(place, "shared"))
 
 
 @instruction(r"mbarrier\.arrive\.shared\.b64", yields=True)
@@ -55,10 +66,21 @@ def arrive_after_copies(warp, place):
 
 @instruction(r"mbarrier\.try_wait\.parity\.shared\.b64", yields=True)
 def wait_for_phase(warp, result, place, parity):
-    """It never gives up, so the loop around it runs once."""
-    warp.sleep_until(
-        warp.grid.mbarriers.watch(warp.programs, warp.address(place, "shared"), warp.read(parity, "u32") & 1)
-    )
+    """It never gives up, so the loop around it runs once. Only now does a tensor core do the work that it waits for."""
+    memories = warp.grid.tensor_memories
+    programs = warp.programs
+    addresses = warp.address(place, "shared")
+    is_over = warp.grid.mbarriers.watch(programs, addresses, warp.read(parity, "u32") & 1)
+    asleep = np.ones(len(programs), bool)
+
+    def is_over_after_work():
+        asleep[is_over()] = False
+        for program, address in set(zip(programs[asleep].tolist(), addresses[asleep].tolist(), strict=True)):
+            memories[program].work_until(address)
+        asleep[is_over()] = False
+        return ~asleep
+
+    warp.sleep_until(is_over_after_work if memories else is_over)
     warp.write(result, np.ones(len(warp.threads), bool), "pred")
 
 

@@ -25,23 +25,28 @@ def _operand_from_registers(warp, registers):
     return data.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 8 * blocks, 32)
 
 
-def _operand_from_shared(warp, descriptor, rows):
-    """Bytes [warps, rows, 32] of the K-major matrix that a descriptor names. rows: indices [warps or 1, rows]."""
-    fields = warp.read(descriptor, "s64")[::LANES, None, None]
+def matrix_addresses(descriptors, rows):
+    """[descriptors, rows, 2]: where the halves of a K-major matrix's rows lie. rows: [descriptors or 1, rows]."""
+    fields = descriptors[:, None, None]
     start = (fields & 0x3FFF) << 4
     half_stride = (fields >> 16 & 0x3FFF) << 4
     block_stride = (fields >> 32 & 0x3FFF) << 4
     swizzle = _SWIZZLE_BYTES[fields >> 62 & 3]
-    if (fields >> 49 & 7).any():
+    if (fields >> 49 & 7)[swizzle > 0].any():  # it shifts the swizzle, and Triton sets it even where there is none
         raise UnsupportedError("A descriptor has a base offset.")
     block, row = np.divmod(rows[:, :, None], 8)
     half = np.arange(2)  # 16 bytes of a row stay together
     plain = start + block * block_stride + row * 16 + half * half_stride
     linear = start + block * block_stride + row * swizzle + half * 16
     swizzled = linear ^ (linear >> 7 & (swizzle // 16 - 1)) << 4
-    addresses = np.where(swizzle == 0, plain, swizzled)
+    return np.where(swizzle == 0, plain, swizzled)
+
+
+def _operand_from_shared(warp, descriptor, rows):
+    """Bytes [warps, rows, 32] of the matrix that a descriptor names."""
+    addresses = matrix_addresses(warp.read(descriptor, "s64")[::LANES], rows)
     data = warp.grid.shared.load(warp.programs[::LANES, None, None], addresses, 16)
-    return data.reshape(len(fields), -1, 32)
+    return data.reshape(len(addresses), -1, 32)
 
 
 def _accumulate(warp, results, addends, a, b, keep=True):
