@@ -20,7 +20,7 @@ from support.tiles import BENCHMARK_MODELS, SIMULATED_GPUS, STAND_INS, Model, ta
 CASES = {str(case): case for case in tile_cases()}
 SAMPLE = {
     "sm_80-mma-nvfp4-nvfp4-64x256x128x2",
-    "sm_80-portable-nvfp4-fp8-64x128x128x3",
+    "sm_80-portable-nvfp4-nvfp4-64x128x128x3",
     "sm_89-mma-nvfp4-fp8-8x64x128x4-direct-split",
     "sm_89-portable-mxfp4-bf16-fp16-16x64x128x3-direct-split",
     "sm_90-portable-nvfp4-nvfp4-16x64x128x3",
@@ -29,10 +29,14 @@ SAMPLE = {
     "sm_90-hopper-mxfp4-nvfp4-32x128x128x3",
     "sm_90-hopper-nvfp4-fp8-128x256x128x4",
     "sm_90-hopper-mxfp4-bf16-fp16-128x256x128x4-group",
+    "sm_100-portable-mxfp4-nvfp4-64x128x128x3",
+    "sm_100-tcgen05-nvfp4-nvfp4-128x128x256x3",
+    "sm_100-tcgen05-mxfp4-mxfp8-16x128x128x5-direct-split",
     "sm_120-mma-mxfp4-nvfp4-8x64x128x4-direct",
     "sm_120-portable-mxfp4-nvfp4-16x64x128x3",
     "sm_120-blackwell-nvfp4-nvfp4-128x128x128x3",
     "sm_120-blackwell-mxfp4-mxfp8-16x128x256x3-split",
+    "gfx950-cdna4-mxfp4-mxfp4-16x128x256x2",
 }
 EXPERTS = 4
 PROGRAMS = 3

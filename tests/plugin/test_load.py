@@ -221,12 +221,12 @@ def test_fp8_experts_are_not_taken_for_fp4(model, quantization):
 @pytest.mark.parametrize(
     ("weights", "declared", "want"),
     [
-        ("nvfp4", "nvfp4", ["nvfp4", "fp8", "bf16", "nvfp4"]),
-        ("mxfp4", "mxfp4", ["mxfp4", "fp8", "bf16", "mxfp4"]),
-        ("nvfp4", "bf16", ["bf16"] * 4),
-        ("mxfp4", "fp8", ["mxfp8", "fp8", "fp8", "fp8"]),
+        ("nvfp4", "nvfp4", ["nvfp4", "fp8", "bf16", "nvfp4", "bf16"]),
+        ("mxfp4", "mxfp4", ["mxfp4", "fp8", "bf16", "mxfp4", "mxfp4"]),
+        ("nvfp4", "bf16", ["bf16"] * 5),
+        ("mxfp4", "fp8", ["mxfp8", "fp8", "fp8", "fp8", "mxfp8"]),
     ],
 )
 def test_what_auto_chooses(weights, declared, want):
-    targets = Target(True, 100), Target(True, 90), Target(True, 80), Target(False)
+    targets = Target(True, 100), Target(True, 90), Target(True, 80), Target(False), Target(True, is_cdna4=True)
     assert [choose_activations("auto", Scheme(weights, declared), target)[0] for target in targets] == want

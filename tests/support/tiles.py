@@ -107,6 +107,12 @@ def _tiles_of(gemm, models, batches):
                 yield from ((choice, False) for choice in gemm.tiles(problem))
 
 
+def _input_type(gemm, dtype):
+    """Of what the GEMM reads. Codes of FP4 and of FP8 are both stored as uint8, but multiplied differently."""
+    stored = gemm.coding(0, dtype).dtype
+    return torch.float8_e4m3fn if stored == torch.uint8 and gemm.input_format.element.bits == 8 else stored
+
+
 def tile_cases(models=MODELS, batches=BATCHES):
     """Those of these layers on each simulated GPU, in any format and with any `gemm` option."""
     cases = {}
@@ -114,7 +120,7 @@ def tile_cases(models=MODELS, batches=BATCHES):
         for gemm in _gemms(gpu):
             tiles = dict.fromkeys(_tiles_of(gemm, models, batches))
             for dtype, (tile, direct) in itertools.product((torch.bfloat16, torch.float16), tiles):
-                input_type = gemm.coding(0, dtype).dtype
+                input_type = _input_type(gemm, dtype)
                 cases.setdefault(
                     TileCase(gpu, gemm.name, gemm.weight_format.name, input_type, tile, direct, gemm, dtype)
                 )
