@@ -1,4 +1,7 @@
-"""The grouped GEMM on FP4 tensor cores, through `tl.dot_scaled`. Each GPU's own subclass has the tiles."""
+"""The grouped GEMM on FP4 tensor cores, through `tl.dot_scaled`.
+
+A subclass for each GPU has the tiles. That for sm_100 has a kernel of its own too.
+"""
 
 from dataclasses import dataclass, replace
 
