@@ -78,6 +78,11 @@ def store_after_kernel(out_ptr, TEXT: tl.constexpr):
     tl.store(out_ptr, tl.inline_asm_elementwise(TEXT + " mov.b32 $0, 1;", "=r", [], tl.int32, False, 1))
 
 
+def with_fences(name, text):
+    """Triton 3.6 puts no fence between its asynchronous copies and `tcgen05`. The PTX manual asks for one."""
+    return re.sub(r"cp\.async\.wait_group[^;]*;", r"\g<0> fence.proxy.async;", text)
+
+
 def run_assembly(text, value=0, shift=0):
     """What the PTX leaves in $0, given `value` in $1."""
     install("sm_90")
@@ -101,7 +106,7 @@ def run_assembly(text, value=0, shift=0):
     ],
 )
 def test_a_plain_product(gpu, dtype, rows, opcode):
-    install(gpu)
+    install(gpu).edit = with_fences
     a, b = torch.randint(-8, 9, (2, rows, 320), generator=torch.Generator().manual_seed(0)).to(dtype)
     out = torch.empty(rows, rows)
     kernel = product_kernel[(1,)](a, b, out, 320, rows)
@@ -140,6 +145,7 @@ def test_a_plain_block_scaled_product(format):
 def test_a_plain_block_scaled_product_in_tensor_memory(formats, rows, interleaved):
     """Interleaved scales get there by `tcgen05.cp`, and others through registers."""
     driver = install("sm_100")
+    driver.edit = with_fences
     for driver.order in WarpOrder:
         text = check_scaled_product(*formats, rows, interleaved)
     assert re.search(r"tcgen05\.mma\S+block_scale", text)
@@ -172,7 +178,7 @@ def without(pattern, which=slice(None)):
     ],
 )
 def test_a_plain_product_in_tensor_memory_needs_each_step(pattern, which, message):
-    install("sm_100").edit = lambda name, text: without(pattern, which)(text)
+    install("sm_100").edit = lambda name, text: without(pattern, which)(with_fences(name, text))
     with pytest.raises((KernelFaultError, AssertionError), match=message):
         check_scaled_product("nvfp4_static", "nvfp4_static", interleaved=True)
 
