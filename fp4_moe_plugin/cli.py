@@ -70,15 +70,20 @@ def _common_options(
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, epilog=_options_help())
-def serve(context: typer.Context) -> None:
-    """Serve a model: fp4-moe serve MODEL [any flags of vllm serve].
+def serve(
+    context: typer.Context,
+    engine: Annotated[Literal["vllm", "sglang"], Option(help="The server to run.")] = "vllm",
+) -> None:
+    """Serve a model: fp4-moe serve MODEL [any flags of vllm serve, or of sglang serve].
 
-    It runs vllm serve with --quantization fp4_moe; with no GPU, on the CPU.
+    It runs the engine with --quantization fp4_moe; with no GPU, on the CPU.
     """
-    from fp4_moe_plugin.serving.vllm.command import serve
-
     if not context.args:
-        raise InputError("Give a model: fp4-moe serve MODEL [any flags of vllm serve].")
+        raise InputError(f"Give a model: fp4-moe serve MODEL [any flags of {engine} serve].")
+    if engine == "sglang":
+        from fp4_moe_plugin.serving.sglang.command import serve
+    else:
+        from fp4_moe_plugin.serving.vllm.command import serve
     serve(context.args)
 
 

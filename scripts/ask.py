@@ -25,7 +25,7 @@ def wait_for(url: str, pid: int) -> None:
 
 
 def stream(url: str, question: str, most_tokens: int) -> Iterator[dict[str, Any]]:
-    """The server's events. Each tells how many tokens there are so far."""
+    """The server's events. Most tell how many tokens there are so far."""
     body = {
         "messages": [{"role": "user", "content": question}],
         "max_tokens": most_tokens,
@@ -49,7 +49,7 @@ def ask(url: str, question: str) -> None:
     for event in stream(url, question, most_tokens=200):
         for choice in event["choices"]:
             print(choice["delta"].get("content") or "", end="", flush=True)
-        if tokens := event["usage"]["completion_tokens"]:
+        if tokens := (event.get("usage") or {}).get("completion_tokens"):
             arrivals.setdefault(tokens, time.monotonic())
     print("\n")
     if len(arrivals) > 1:

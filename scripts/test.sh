@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Sets up .venv, then runs lint, types and tests. Arguments go to pytest: -m slow runs the slow tests.
+# Sets up .venv and .venv-sglang, then runs lint, types and tests. Arguments go to pytest: -m slow runs the slow tests.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
+source scripts/setup_sglang.sh
 
 ruff check .
 ruff format --check .

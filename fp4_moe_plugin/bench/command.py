@@ -17,6 +17,7 @@ from fp4_moe_plugin.bench.memory import require_room
 from fp4_moe_plugin.bench.report import LLAMA_CPP, Timing, mean_lines, note, plot_timings, shape_tables
 from fp4_moe_plugin.display import check_plot_path, results_stream
 from fp4_moe_plugin.errors import InputError
+from fp4_moe_plugin.serving.cpu import uses_gpu
 from fp4_moe_plugin.serving.vllm import cpu
 
 _GPU_SHAPES = ("qwen3-30b", "deepseek-tp8", "mixtral-8x7b", "gpt-oss-120b")
@@ -47,7 +48,7 @@ def bench(
 
     If one of our layers fails, the rest are timed, and the exit status is 1.
     """
-    has_gpu = cpu.has_gpu()
+    has_gpu = uses_gpu()
     os.environ.update(cpu.LOOPBACK | ({} if has_gpu else cpu.ENVIRONMENT))  # before Triton and vLLM are imported
     from fp4_moe_plugin.bench.shapes import parse_shape
     from fp4_moe_plugin.bench.timing import Machine
@@ -134,7 +135,7 @@ def tune_tiles(
     chosen = {name: parse_shape(name, weights) for name in shapes}
     options = [Options(name, gemm=gemm) for name in dict.fromkeys(activations)]
     tokens = _token_counts(tokens or _TUNED_TOKENS)
-    if not cpu.has_gpu():
+    if not uses_gpu():
         raise InputError("--tune times the GPU kernels, and there is no GPU here. The cpu backend has no tiles.")
     device = torch.device("cuda:0")
     for name, shape in chosen.items():

@@ -47,8 +47,8 @@ class Options:
         return self.host_layers if isinstance(self.host_layers, int) else 0
 
     @classmethod
-    def from_additional_config(cls, config: object) -> "Options":
-        """From the value of `--additional-config`, as in `{"fp4_moe": {"activations": "fp8"}}`."""
+    def from_additional_config(cls, config: object, flag: str = "--additional-config") -> "Options":
+        """From the value of that flag, as in `{"fp4_moe": {"activations": "fp8"}}`."""
         if not isinstance(config, Mapping):
             return cls()
         names = [field.name for field in fields(cls)]
@@ -56,7 +56,7 @@ class Options:
         has_misplaced_key = any(key != "fp4_moe" and _MISPLACED_KEY.fullmatch(key) for key in config)
         if has_misplaced_key or not isinstance(given, Mapping):
             raise InputError(
-                """Options go under "fp4_moe", as in --additional-config '{"fp4_moe": {"activations": "nvfp4"}}'. """
+                f"""Options go under "fp4_moe", as in {flag} '{{"fp4_moe": {{"activations": "nvfp4"}}}}'. """
                 f"They are: {', '.join(names)}."
             )
         for name in given:

@@ -128,14 +128,15 @@ def _audit_of(folder: Path, overrides: Mapping[str, Any]) -> Audit | None:
     if not config_file.is_file():
         return None
     try:
-        return Audit(Checkpoint(folder, _overridden(read_json(config_file), overrides)))
+        return Audit(Checkpoint(folder, overridden(read_json(config_file), overrides)))
     except LayoutError:  # the engine's code for the model may still hand the experts over one by one
         return None
 
 
-def _overridden(config: Json, overrides: Mapping[str, Any]) -> Json:
+def overridden(config: Json, overrides: Mapping[str, Any]) -> Json:
+    """A config.json with the user's changes, which may be nested."""
     result = dict(config)
     for key, value in overrides.items():
         is_nested = isinstance(value, dict) and isinstance(config.get(key), dict)
-        result[key] = _overridden(config[key], value) if is_nested else value
+        result[key] = overridden(config[key], value) if is_nested else value
     return result

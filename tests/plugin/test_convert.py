@@ -44,7 +44,8 @@ def test_the_defaults(cli, source, tmp_path):
         t.nbytes for t in tensors.values()
     )
     quantization = config["quantization_config"]
-    assert quantization["ignore"] == sorted(name.removesuffix(".weight") for name, t in kept.items() if t.ndim == 2)
+    *listed, _all_but_the_experts = quantization["ignore"]
+    assert listed == sorted(name.removesuffix(".weight") for name, t in kept.items() if t.ndim == 2)
     assert quantization["config_groups"]["experts"]["input_activations"] is None
     assert "fp4_moe" not in config
     assert load_experts(tmp_path).activations == load_experts(source).activations == "bf16"

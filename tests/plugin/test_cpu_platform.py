@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from fp4_moe_kernels.backends.cpu import dense
 from fp4_moe_plugin.modeling.wide_products import WideProducts
-from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
+from fp4_moe_plugin.serving.cpu.decode_attention import Cache, Settings
+from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
 from support import runner_kernels
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
@@ -103,7 +103,7 @@ def test_paged_attention(requests, head_size, group, window, soft_cap, has_sinks
 
     lengths = torch.tensor([old + new for old, new in requests], dtype=torch.int32)
     out = torch.zeros(query.shape, dtype=dtype)
-    attend(query, cache, sinks, Step.of(starts, lengths, tables), options, out)
+    attend(query, Cache(*cache.chunk(2, -1)), sinks, Step.of(starts, lengths, tables), options, out)
     assert_rounded_once(out, want, dtype)
 
 

@@ -64,9 +64,7 @@ class Server:
 @contextlib.contextmanager
 def serving(folder, log, *flags, gpu=False, stock_command=False, environment=(), **options):
     """Through `vllm serve` itself on a GPU or with `stock_command`, and otherwise through `fp4-moe serve`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     program = ["vllm.entrypoints.cli.main" if gpu or stock_command else "fp4_moe_plugin", "serve", str(folder)]
     command = [sys.executable, "-m", *program, "--quantization", "fp4_moe", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--max-model-len", "256", "--max-num-seqs", "8", "--max-num-batched-tokens", "256"]
@@ -75,14 +73,28 @@ def serving(folder, log, *flags, gpu=False, stock_command=False, environment=(),
         command.append("--skip-tokenizer-init")
     command += flags
     environment = os.environ | LOOPBACK | {"FP4_MOE_CPU": str(int(not gpu))} | dict(environment)
-    with log.open("w") as file:
+    server = Server(f"http://127.0.0.1:{port}", log)
+    with running(command, environment, server):
+        yield server
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, environment, server):
+    """Starts the command, waits until `server` answers, and ends all its processes afterwards."""
+    with server.log.open("w") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
     try:
-        server, deadline = Server(f"http://127.0.0.1:{port}", log), time.monotonic() + 600
+        deadline = time.monotonic() + 600
         while not _is_up(server.url):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            assert process.poll() is None and time.monotonic() < deadline, server.log.read_text()[-6000:]
             time.sleep(0.3)
-        yield server
+        yield
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -18,7 +18,7 @@ from fp4_moe_plugin.checkpoint.dialects.base import (
     layer_key,
     method_of,
 )
-from fp4_moe_plugin.checkpoint.dialects.exclusions import names_to_ignore
+from fp4_moe_plugin.checkpoint.dialects.exclusions import ALL_BUT_THE_EXPERTS, names_to_ignore
 from fp4_moe_plugin.checkpoint.dialects.writable import FP8_CACHE, Contents, WritableDialect, is_fp8_cache
 from fp4_moe_plugin.errors import CheckpointError
 
@@ -84,7 +84,7 @@ class CompressedTensors(WritableDialect):
             format=packing,
             quantization_status="compressed",
             config_groups={"experts": experts},
-            ignore=names_to_ignore(contents.modules, contents.model_type),
+            ignore=[*names_to_ignore(contents.modules, contents.model_type), ALL_BUT_THE_EXPERTS],
         )
         # Unset fields are left out, so that the library's older releases do not meet a field that they lack.
         return config.model_dump(mode="json", exclude_unset=True) | contents.carried

@@ -11,6 +11,10 @@ from dataclasses import dataclass, replace
 from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.patterns import matches
 
+# SGLang refuses a module that is neither a target nor ignored, and has names of its own for some. This is every name
+# but an expert's. Those have `experts` in them or, where a model's code leaves that out, an expert's number.
+ALL_BUT_THE_EXPERTS = r"re:(?!.*\.experts\b|.*\.\d+\.(gate|up|down)_proj$)"
+
 _TRANSFORMERS_SPELLING = ("gate_proj", "up_proj", "down_proj")
 
 

@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from fp4_moe_plugin.gpu_report.host import Host
-from fp4_moe_plugin.serving.vllm import cpu
+from fp4_moe_plugin.serving.cpu import uses_gpu
 
 _PACKAGES = (
     "torch",
@@ -41,7 +41,7 @@ def describe() -> Host:
     for package in _PACKAGES:
         with contextlib.suppress(PackageNotFoundError):
             versions[package] = version(package)
-    has_gpu = cpu.has_gpu()
+    has_gpu = uses_gpu()
     capability = 0
     if has_gpu:
         major, minor = torch.cuda.get_device_capability()

@@ -6,7 +6,7 @@ stand-ins here; the others run in Triton's interpreter.
 
 import os
 
-SWITCH = "FP4_MOE_CPU"
+from fp4_moe_plugin.serving.cpu import SWITCH, is_switched_on
 
 ENVIRONMENT = {
     SWITCH: "1",
@@ -23,16 +23,9 @@ ENVIRONMENT = {
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
 
-def has_gpu() -> bool:
-    """Whether to use a GPU: there is one, and `FP4_MOE_CPU=1` is not set."""
-    import torch
-
-    return os.environ.get(SWITCH) != "1" and torch.cuda.is_available()
-
-
 def platform() -> str | None:
     """The `vllm.platform_plugins` entry point. The processes that vLLM then starts inherit its settings."""
-    if os.environ.get(SWITCH) != "1":
+    if not is_switched_on():
         return None
     os.environ.update(LOOPBACK | ENVIRONMENT | dict(os.environ))
     return f"{__name__}.torch_platform.TorchPlatform"

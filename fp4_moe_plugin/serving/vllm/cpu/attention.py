@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends import cpu_attn
 
-from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
+from fp4_moe_plugin.serving.cpu.decode_attention import Cache, Settings
+from fp4_moe_plugin.serving.cpu.paged_attention import Step, attend
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -49,7 +49,7 @@ class _Attention(cpu_attn.CPUAttentionBackendImpl):
             settings = Settings(
                 scale=float(self.scale), window=max(self.sliding_window, 0), soft_cap=float(self.logits_soft_cap or 0)
             )
-            attend(query, kv_cache, self.sinks, step, settings, output)
+            attend(query, Cache(*kv_cache.chunk(2, -1)), self.sinks, step, settings, output)
         return output
 
 

@@ -1,4 +1,4 @@
-"""Unquantized experts in plain PyTorch, for the layers that a checkpoint leaves in 16 bits."""
+"""`dense_experts` in place of vLLM's compiled kernel for unquantized experts."""
 
 from typing import Any
 
@@ -7,10 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from fp4_moe_kernels.backends.base import local_experts
-from fp4_moe_plugin.checkpoint.dense import Expert
-from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, split_projections
-from fp4_moe_plugin.modeling.dense_moe import dense_moe
-from fp4_moe_plugin.modeling.wide_products import WideProducts
+from fp4_moe_plugin.serving.cpu.dense_experts import FusedExperts, run_fused
 from fp4_moe_plugin.serving.vllm.internals import activation_of
 
 
@@ -28,22 +25,12 @@ def _apply(
 ) -> None:
     """output, hidden_states: [tokens, hidden]. w1: [experts, rows of gate and up, hidden]. w2: down, likewise."""
     activation = activation_of(self.moe_config)
-    stacking = Stacking(interleaved=self.moe_config.activation.value == "swigluoai")
-    w13_name = ExpertName(layer="", expert=0, stored="gate_up_proj" if activation.gated else "up_proj", suffix="weight")
-
-    def by_projection(w13: Tensor | None, w2: Tensor | None, expert: int) -> dict[str, Tensor]:
-        if w13 is None or w2 is None:
-            return {}
-        return dict(split_projections(w13_name, w13[expert], stacking), down=w2[expert])
-
-    def fetch(expert: int) -> Expert:
-        return Expert(by_projection(w1, w2, expert), by_projection(self.w1_bias, self.w2_bias, expert))
-
+    interleaved = self.moe_config.activation.value == "swigluoai"
+    fused = FusedExperts(w13=w1, w2=w2, w13_bias=self.w1_bias, w2_bias=self.w2_bias, interleaved=interleaved)
     if apply_router_weight_on_input:  # vLLM has applied them already
         topk_weights = torch.ones_like(topk_weights)
     experts = local_experts(topk_ids, len(w1), expert_map)
-    with WideProducts():
-        output.copy_(dense_moe(fetch, activation, hidden_states, topk_weights, experts))
+    output.copy_(run_fused(fused, activation, hidden_states, topk_weights, experts))
 
 
 def install() -> None:

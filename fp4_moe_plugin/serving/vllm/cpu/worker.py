@@ -17,9 +17,8 @@ from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
 from fp4_moe_kernels.backends.cpu import dense
+from fp4_moe_plugin.serving.cpu.paged_attention import compile_attention
 from fp4_moe_plugin.serving.vllm.cpu import balancing, bookkeeping, experts, sampling
-from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Settings
-from fp4_moe_plugin.serving.vllm.cpu.paged_attention import Step, attend
 
 
 def replace_compiled_operations() -> None:
@@ -43,15 +42,9 @@ class Worker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         """One token through the compiled kernels, so that no request waits for them to compile."""
-        token = torch.zeros(1, 1, 16, dtype=torch.bfloat16)
-        dense.linear(token, token[0])
-        step = Step.of(
-            query_start_loc=torch.arange(2),
-            seq_lens=torch.ones(1, dtype=torch.int32),
-            block_tables=torch.zeros(1, 1, dtype=torch.int32),
-        )
-        settings = Settings(scale=1.0, window=0, soft_cap=0.0)
-        attend(token, cache=token.new_zeros(1, 1, 1, 32), sinks=None, step=step, settings=settings, out=token.clone())
+        row = torch.zeros(1, 16, dtype=torch.bfloat16)
+        dense.linear(row, row)
+        compile_attention()
         return super().compile_or_warm_up_model()
 
 

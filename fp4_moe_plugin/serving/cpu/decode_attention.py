@@ -38,6 +38,13 @@ class Settings(NamedTuple):
     soft_cap: float
 
 
+class Cache(NamedTuple):
+    """One layer's. Each is [blocks, kv heads, block size, head size], and may be a view."""
+
+    keys: Tensor
+    values: Tensor
+
+
 class Requests(NamedTuple):
     """tokens: int64 [requests], each one's place in the batch. lengths: likewise, with the new token.
 
@@ -58,7 +65,8 @@ class _Tensors(NamedTuple):
     out: int
     out_stride: int
     sinks: int
-    cache: int
+    keys: int
+    values: int
     block_stride: int
     head_stride: int
     slot_stride: int
@@ -68,20 +76,22 @@ class _Tensors(NamedTuple):
     head_size: int
 
 
-def can_attend(query: Tensor, cache: Tensor, out: Tensor) -> bool:
+def can_attend(query: Tensor, cache: Cache, out: Tensor) -> bool:
     """Whether `attend` takes these: one type, a token's heads contiguous, and a head of whole vectors."""
     head_size = query.shape[2]
-    is_contiguous = query.stride()[1:] == out.stride()[1:] == (head_size, 1) and cache.stride(3) == 1
-    return is_contiguous and head_size % LANES == 0 and query.dtype == cache.dtype == out.dtype
+    is_contiguous = query.stride()[1:] == out.stride()[1:] == (head_size, 1) and cache.keys.stride(3) == 1
+    are_alike = cache.keys.stride() == cache.values.stride()
+    has_one_type = query.dtype == cache.keys.dtype == cache.values.dtype == out.dtype
+    return is_contiguous and are_alike and has_one_type and head_size % LANES == 0
 
 
 def attend(
-    query: Tensor, cache: Tensor, sinks: Tensor | None, requests: Requests, settings: Settings, out: Tensor
+    query: Tensor, cache: Cache, sinks: Tensor | None, requests: Requests, settings: Settings, out: Tensor
 ) -> None:
-    """query, out: [tokens, heads, head size]. cache: [blocks, kv heads, block size, 2 * head size]. sinks: [heads]."""
+    """query, out: [tokens, heads, head size]. sinks: [heads]."""
     _, heads, head_size = query.shape
-    _, kv_heads, block_size, _ = cache.shape
-    block_stride, head_stride, slot_stride, _ = cache.stride()
+    _, kv_heads, block_size, _ = cache.keys.shape
+    block_stride, head_stride, slot_stride, _ = cache.keys.stride()
     sinks = None if sinks is None else sinks.float().contiguous()
     tensors = _Tensors(
         type_number=TYPE_NUMBERS[query.dtype],
@@ -90,7 +100,8 @@ def attend(
         out=out.data_ptr(),
         out_stride=out.stride(0),
         sinks=0 if sinks is None else sinks.data_ptr(),
-        cache=cache.data_ptr(),
+        keys=cache.keys.data_ptr(),
+        values=cache.values.data_ptr(),
         block_stride=block_stride,
         head_stride=head_stride,
         slot_stride=slot_stride,
@@ -149,11 +160,11 @@ def _attend_head(
     for column in range(0, size, LANES):
         store_floats(row, column, load_typed(tensors.query, query + column, type_number) * settings.scale)
     for position in range(first, end):
-        key = _key_offset(tensors, blocks, head, position)
+        key = _offset(tensors, blocks, head, position)
         products = floats(0)
         for column in range(0, size, LANES):
             products = multiply_add(
-                load_typed(tensors.cache, key + column, type_number), load_floats(row, column), products
+                load_typed(tensors.keys, key + column, type_number), load_floats(row, column), products
             )
         scores[position - first] = total_of(products)
 
@@ -161,10 +172,10 @@ def _attend_head(
 
     row[:] = 0
     for position in range(first, end):
-        value = _key_offset(tensors, blocks, head, position) + size
+        value = _offset(tensors, blocks, head, position)
         weight = load_one_float(scores, position - first)
         for column in range(0, size, LANES):
-            values = load_typed(tensors.cache, value + column, type_number)
+            values = load_typed(tensors.values, value + column, type_number)
             store_floats(row, column, multiply_add(values, weight, load_floats(row, column)))
     out = requests.tokens[request] * tensors.out_stride + head * size
     for column in range(0, size, LANES):
@@ -172,8 +183,8 @@ def _attend_head(
 
 
 @inlined
-def _key_offset(tensors: _Tensors, blocks: np.ndarray, head: int, position: int) -> int:
-    """Where in the cache this position's key begins. Its value follows."""
+def _offset(tensors: _Tensors, blocks: np.ndarray, head: int, position: int) -> int:
+    """Where this position's key begins among the keys, and its value among the values."""
     block, slot = divmod(np.uint32(position), np.uint32(tensors.block_size))
     kv_head = head // tensors.heads_per_kv_head
     return blocks[block] * tensors.block_stride + kv_head * tensors.head_stride + slot * tensors.slot_stride

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp4_moe_plugin.serving.vllm.cpu import decode_attention
-from fp4_moe_plugin.serving.vllm.cpu.decode_attention import Requests, Settings
+from fp4_moe_plugin.serving.cpu import decode_attention
+from fp4_moe_plugin.serving.cpu.decode_attention import Cache, Requests, Settings
 
 _QUERY_ROWS = 128  # scored at once, against only the keys that they can see
 
@@ -25,7 +25,7 @@ class Step:
 
     @classmethod
     def of(cls, query_start_loc: Tensor, seq_lens: Tensor, block_tables: Tensor) -> "Step":
-        """From vLLM's metadata: integers [requests + 1], [requests] and [requests, blocks]. Padding has length 0."""
+        """From integers [requests + 1], [requests] and [requests, blocks]. Padding has length 0."""
         lengths = seq_lens.numpy().astype(np.int64)
         starts = query_start_loc.numpy()[: len(lengths) + 1].astype(np.int64)
         new_tokens = np.where(lengths > 0, np.diff(starts), 0)
@@ -41,8 +41,8 @@ class Step:
         )
 
 
-def attend(query: Tensor, cache: Tensor, sinks: Tensor | None, step: Step, settings: Settings, out: Tensor) -> None:
-    """query, out: [tokens, heads, head size]. cache: [blocks, kv heads, block size, 2 * head size]. sinks: [heads]."""
+def attend(query: Tensor, cache: Cache, sinks: Tensor | None, step: Step, settings: Settings, out: Tensor) -> None:
+    """query, out: [tokens, heads, head size]. sinks: [heads]."""
     remaining = step.prompting
     if not decode_attention.can_attend(query, cache, out):
         remaining = [request for request, length in enumerate(step.lengths) if length]
@@ -54,19 +54,31 @@ def attend(query: Tensor, cache: Tensor, sinks: Tensor | None, step: Step, setti
         _attend_request(query[tokens], cache, blocks, step.lengths[request], sinks, settings, out[tokens])
 
 
+def compile_attention() -> None:
+    """One token through the compiled kernel, so that no request waits for it to compile."""
+    token = torch.zeros(1, 1, 16, dtype=torch.bfloat16)
+    step = Step.of(
+        query_start_loc=torch.arange(2),
+        seq_lens=torch.ones(1, dtype=torch.int32),
+        block_tables=torch.zeros(1, 1, dtype=torch.int32),
+    )
+    settings = Settings(scale=1.0, window=0, soft_cap=0.0)
+    attend(token, Cache(token[None], token[None]), sinks=None, step=step, settings=settings, out=token.clone())
+
+
 def _attend_request(
-    query: Tensor, cache: Tensor, blocks: Tensor, length: int, sinks: Tensor | None, settings: Settings, out: Tensor
+    query: Tensor, cache: Cache, blocks: Tensor, length: int, sinks: Tensor | None, settings: Settings, out: Tensor
 ) -> None:
     """As `attend`, in PyTorch, for the last of one request's `length` tokens. blocks: its row of the block table."""
     window = settings.window or length
     first_query = length - len(query)
     first_key = max(0, first_query - window + 1)
     positions = torch.arange(first_key, length)
-    block_size = cache.shape[2]
-    cached = cache[blocks[positions // block_size].long(), :, positions % block_size]
-    keys, values = cached.chunk(2, -1)
-    keys = keys.transpose(0, 1).float().contiguous()
-    values = values.transpose(0, 1).float().contiguous()
+    block_size = cache.keys.shape[2]
+    own_blocks = blocks[positions // block_size].long()
+    slots = positions % block_size
+    keys = cache.keys[own_blocks, :, slots].transpose(0, 1).float().contiguous()
+    values = cache.values[own_blocks, :, slots].transpose(0, 1).float().contiguous()
     for start in range(0, len(query), _QUERY_ROWS):
         rows = slice(start, start + _QUERY_ROWS)
         first_row = first_query - first_key + start  # as an index into the keys
