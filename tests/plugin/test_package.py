@@ -29,11 +29,18 @@ def wheel(tmp_path_factory):
     return zipfile.ZipFile(next(copy.glob("dist/*.whl")))
 
 
-def test_the_wheel_holds_every_module_and_both_entry_points(wheel):
+def test_the_wheel_holds_every_module_and_the_entry_points(wheel):
     sources = {str(path.relative_to((ROOT / name).parent)) for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
     assert {name for name in wheel.namelist() if name.endswith(".py")} == sources
     entries = wheel.read(next(name for name in wheel.namelist() if name.endswith("entry_points.txt"))).decode()
-    assert all(group in entries for group in ("vllm.general_plugins", "vllm.platform_plugins", "fp4-moe ="))
+    groups = (
+        "vllm.general_plugins",
+        "vllm.platform_plugins",
+        "sglang.srt.plugins",
+        "sglang.srt.platforms",
+        "fp4-moe =",
+    )
+    assert all(group in entries for group in groups)
 
 
 @pytest.mark.slow
@@ -81,6 +88,8 @@ OFFLINE_TOOLS = [f"fp4_moe_plugin.{name}" for name in ("convert", "evaluate", "b
         ("fp4_moe_patches", ["fp4_moe_plugin", "vllm"]),
         ("fp4_moe_plugin.loading", ["vllm", "fp4_moe_plugin.serving", *OFFLINE_TOOLS]),
         ("fp4_moe_plugin.serving", OFFLINE_TOOLS),
+        ("fp4_moe_plugin.serving.sglang", ["vllm", "fp4_moe_plugin.serving.vllm"]),
+        ("fp4_moe_plugin.serving.vllm", ["sglang", "fp4_moe_plugin.serving.sglang"]),
         ("fp4_moe_plugin.rounding", OFFLINE_TOOLS),
         ("fp4_moe_plugin.checkpoint", OFFLINE_TOOLS),
     ],

@@ -11,11 +11,12 @@ from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.convert.conversion import Conversion
 from fp4_moe_plugin.convert.settings import Settings
-from support import families, oracle, sglang
+from fp4_moe_plugin.errors import InputError
+from support import oracle, sglang
 from support.cases import make_weights
 from support.checkpoints import DIALECTS, HIDDEN, LAYERS, edited, load, quantization_config
 from support.server import PROMPTS, transformers_scores
-from support.sglang import FLAG
+from support.sglang import FLAG, make_exact_family
 
 pytestmark = [sglang.needs_sglang, pytest.mark.slow, pytest.mark.xdist_group("sglang")]
 LAYER = "model.layers.1.mlp.experts"
@@ -50,25 +51,7 @@ def assert_matches(call, folder, twin, *flags, **arguments):
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    """An unquantized model whose experts hold only values that NVFP4 has, so that it is its own twin."""
-
-    @functools.cache
-    def make(name, **settings):
-        folder = tmp_path_factory.mktemp(name)
-        model = families.make_family(folder, name)
-        generator = torch.Generator().manual_seed(0)
-        grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        for key, parameter in model.named_parameters():
-            if ".experts." in key and parameter.ndim == 3:
-                magnitudes = grid[torch.randint(8, parameter.shape, generator=generator)]
-                magnitudes[..., ::16] = 6  # the largest of each block, whichever way round the matrix is
-                magnitudes[..., ::16, :] = 6
-                signs = torch.randint(2, parameter.shape, generator=generator) * 2 - 1
-                parameter.copy_(signs * magnitudes / 64)
-        model.save_pretrained(folder)
-        return edited(folder, folder, **settings)
-
-    return make
+    return functools.cache(lambda name, **settings: make_exact_family(tmp_path_factory.mktemp(name), name, **settings))
 
 
 def converted(source, folder, format="nvfp4", dialect="compressed-tensors"):
@@ -269,7 +252,9 @@ def test_only_the_flag_changes_sglangs_choices(call, tiny):
 )
 def test_stock_sglang_loads_what_the_converter_writes(call, family, tmp_path, name, format, dialect):
     result = call("load_as_on_a_gpu", converted(family(name), tmp_path, format, dialect))
-    assert result["unfilled"] == []
+    has_defaults = ("input_scale", "k_scale", "v_scale")  # which a weight-only checkpoint does not use
+    assert [name for name in result["unfilled"] if not name.endswith(has_defaults)] == []
     for module, method in result["methods"].items():
-        assert method.startswith("Unquantized") != module.endswith(".experts"), module
+        is_quantized = not method.startswith("Unquantized") and "KVCache" not in method
+        assert is_quantized == module.endswith(".experts"), module
         assert method != "Fp4MoeMethod"

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from fp4_moe_plugin.errors import InputError
+from support.checkpoints import edited
+from support.families import make_family
 from support.server import LOOPBACK, PROMPTS, Server, free_port, running
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +20,28 @@ ENVIRONMENT = LOOPBACK | {"SGLANG_HOST_IP": "127.0.0.1", "FP4_MOE_CPU": "1"}
 FLAG = ("--quantization", "fp4_moe")
 
 needs_sglang = pytest.mark.skipif(not PROGRAMS.exists(), reason="needs .venv-sglang, which scripts/test.sh makes")
+
+
+# Settings that SGLang reads, which published configs have and Transformers does not write.
+_PUBLISHED = {"deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid"}, "minimax_m2": {"use_qk_norm": True}}
+
+
+def make_exact_family(folder, family, **settings):
+    """An unquantized model whose experts hold only values that NVFP4 has, so that it is its own twin."""
+    model = make_family(folder, family)
+    generator = torch.Generator().manual_seed(0)
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name, parameter in model.named_parameters():
+        if ".experts." in name and parameter.ndim == 3:
+            magnitudes = grid[torch.randint(8, parameter.shape, generator=generator)]
+            magnitudes[..., ::16] = 6  # the largest of each block, whichever way round the matrix is
+            magnitudes[..., ::16, :] = 6
+            signs = torch.randint(2, parameter.shape, generator=generator) * 2 - 1
+            parameter.copy_(signs * magnitudes / 64)
+        elif family == "llama4_text" and "q_proj" in name:  # SGLang's text-only class pairs RoPE's columns otherwise
+            parameter.zero_()
+    model.save_pretrained(folder)
+    return edited(folder, folder, **_PUBLISHED.get(family, {}) | settings)
 
 
 class SglangServer(Server):

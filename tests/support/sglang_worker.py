@@ -24,7 +24,7 @@ from sglang.benchmark import model_batch  # noqa: E402
 from sglang.srt.server_args import prepare_server_args  # noqa: E402
 
 from fp4_moe_plugin.errors import InputError  # noqa: E402
-from fp4_moe_plugin.serving.sglang import method, takeover, weights  # noqa: E402, F401
+from fp4_moe_plugin.serving.sglang import conventions, takeover, weights  # noqa: E402, F401
 
 PROMPT_LENGTH = 10
 UNFILLED = 0xEE  # a byte that marks what no loader has written
@@ -141,7 +141,7 @@ def blocks_that_scale_off_cuda(server_args, rank):
             passes_it_on = any({"intermediate_size", "routed_scaling_factor"} <= words for words in calls)
             if passes_it_on and any("routed_scaling_factor" in ast.unparse(line) for line in off_cuda):
                 blocks.append(block.name)
-    return blocks, method.BLOCKS_THAT_SCALE_OFF_CUDA
+    return blocks, conventions.BLOCKS_THAT_SCALE_OFF_CUDA
 
 
 def resolved(server_args, rank, fields):

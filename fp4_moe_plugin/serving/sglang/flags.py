@@ -24,7 +24,7 @@ _OTHER_KERNELS = "picks other kernels for the experts"
 _MOVES_EXPERTS = "moves experts between ranks"
 _OFFLOADS = "would not reach the experts"
 _OTHER_WEIGHTS = "does not load the checkpoint's own safetensors"
-_LORA = "would need LoRA on the experts"
+_LORA = "would need LoRA on the experts, which works only in vLLM"
 
 # By the field of `ServerArgs`.
 LIMITS = {

@@ -11,8 +11,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_schedule
 from torch import Tensor
 
-from fp4_moe_kernels import Activation, Usage
-from fp4_moe_kernels.activation import FUNCTIONS
+from fp4_moe_kernels import Usage
 from fp4_moe_kernels.experts import check_sizes
 from fp4_moe_plugin.checkpoint.config import Declaration
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
@@ -23,11 +22,8 @@ from fp4_moe_plugin.loading.options import Options
 from fp4_moe_plugin.loading.served import ServedLayer
 from fp4_moe_plugin.loading.share import Share
 from fp4_moe_plugin.serving.cpu.dense_experts import FusedExperts, run_fused
+from fp4_moe_plugin.serving.sglang.conventions import activation_of, routing_factor
 from fp4_moe_plugin.serving.sglang.log import info_once
-
-# Off CUDA, these modules multiply the routed experts' sum by `routed_scaling_factor` themselves. On CUDA they leave
-# that to the method, as all others do everywhere. A test holds the list against SGLang's source.
-BLOCKS_THAT_SCALE_OFF_CUDA = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock", "MiniCPM5Moe")
 
 
 class RoutedMethod:
@@ -41,9 +37,7 @@ class RoutedMethod:
 
     def join_block(self, block: torch.nn.Module, is_cuda: bool) -> None:
         """`block` is the model's module that routes the tokens and calls the layer."""
-        scales_itself = any(kind.__name__ in BLOCKS_THAT_SCALE_OFF_CUDA for kind in type(block).__mro__)
-        factor = self.moe_runner_config.routed_scaling_factor
-        self.factor = 1.0 if factor is None or (scales_itself and not is_cuda) else factor
+        self.factor = routing_factor(self.moe_runner_config, block, is_cuda)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing = dispatch_output.topk_output
@@ -134,25 +128,6 @@ class DenseMoeMethod(RoutedMethod, UnquantizedFusedMoEMethod):
             x = x * topk_weights.to(x.dtype)
             topk_weights = torch.ones_like(topk_weights)
         return run_fused(fused, self.activation, x, topk_weights, topk_ids).to(x.dtype)
-
-
-def activation_of(moe_config: Any) -> Activation:
-    """The function between the GEMMs, as SGLang's Triton runner reads these settings."""
-    name = "silu" if moe_config.activation == "silu_rounded" else moe_config.activation
-    alpha = moe_config.gemm1_alpha
-    limit = moe_config.gemm1_clamp_limit
-    if name not in FUNCTIONS:
-        raise InputError(f"fp4_moe has no activation {name!r}, which this model's experts use. Serve it without.")
-    if name == "situ":
-        return Activation(name, gate_cap=4.0 if alpha is None else alpha, up_cap=limit)
-    if name != "silu" or not moe_config.is_gated:
-        return Activation(name, gated=moe_config.is_gated)
-    if alpha is not None:
-        beta = 1.0 if moe_config.gemm1_beta is None else moe_config.gemm1_beta
-        return Activation(alpha=alpha, beta=beta, limit=limit)
-    if limit is not None:
-        return Activation("silu_step", limit=limit)
-    return Activation(limit=moe_config.swiglu_limit or None)
 
 
 def _largest_batch() -> int:
