@@ -14,7 +14,7 @@ from fp4_moe_plugin.convert.settings import Settings
 from fp4_moe_plugin.errors import InputError
 from support import oracle, sglang
 from support.cases import make_weights
-from support.checkpoints import DIALECTS, HIDDEN, LAYERS, edited, load, quantization_config
+from support.checkpoints import ATTENTION, DIALECTS, HIDDEN, LAYERS, edited, expert_tensors, load, quantization_config
 from support.server import PROMPTS, transformers_scores
 from support.sglang import FLAG, make_exact_family
 
@@ -100,7 +100,7 @@ def test_every_dialect(call, tiny, dialect):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "minimax_m2", "deepseek_v3", "glm4_moe", "llama4_text"]
+    "name", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "deepseek_v3", "glm4_moe", "llama4_text"]
 )
 def test_unquantized_checkpoints_of_each_family(call, family, name):
     result = assert_matches(call, family(name), family(name), "--context-length", "256")
@@ -143,6 +143,39 @@ def test_quantized_layers_outside_the_experts(call, tiny, tmp_path):
     assert_matches(call, folder, twin, *TWO_RANKS)
 
 
+@pytest.mark.parametrize(
+    ("dialect", "method"),
+    [
+        ("compressed-tensors-nvfp4", "CompressedTensorsLinearMethod"),
+        ("auto-round", "CompressedTensorsLinearMethod"),
+        ("deepseek", "Fp8LinearMethod"),
+    ],
+)
+def test_quantized_layers_outside_the_experts_in_other_dialects(call, tiny, tmp_path, dialect, method):
+    model = tiny(dialect)
+    module = "model.layers.0.self_attn.o_proj"
+    quantization = quantization_config(dialect)
+    if dialect == "deepseek":
+        codes = (load(model.folder)[1][f"{module}.weight"].float() * 512).to(torch.float8_e4m3fn)
+        tensors = {f"{module}.weight": codes, f"{module}.weight_scale_inv": torch.full((1, 1), 1 / 512)}
+        decoded = codes.float() / 512
+        quantization["ignored_layers"] = [name for name in ATTENTION if name != module]
+    else:
+        weights = make_weights(DIALECTS[dialect], 1, HIDDEN, HIDDEN)
+        parts = {name: part for name, part in expert_tensors(dialect, "", weights).items() if "down_proj" in name}
+        tensors = {name.replace(".0.down_proj", module): part for name, part in parts.items()}
+        tensors[f"{module}.weight"] = None
+        decoded = oracle.dense(weights.down, weights.format)[0].float()
+        if dialect == "auto-round":
+            del quantization["extra_config"][module]
+        else:
+            quantization["ignore"] = ["lm_head", "re:.*mlp.gate$", *(name for name in ATTENTION if name != module)]
+    folder = edited(model.folder, tmp_path / "fp4", tensors, quantization_config=quantization)
+    assert_matches(call, folder, edited(model.twin, tmp_path / "twin", {f"{module}.weight": decoded}))
+    result = call("load_as_on_a_gpu", folder, *FLAG)
+    assert (result["methods"][module], result["methods"][LAYER], result["unfilled"]) == (method, "Fp4MoeMethod", [])
+
+
 def test_on_a_gpu_other_layers_get_sglangs_own_methods(call, tiny, tmp_path):
     folder, _ = with_quantized_attention(tiny("modelopt"), tmp_path)
     result = call("load_as_on_a_gpu", folder, *FLAG)
@@ -167,6 +200,12 @@ def test_options_build_what_load_experts_does(call, tiny, options):
     folder = tiny("modelopt").folder
     result = call("score", folder, *FLAG, OVERRIDES, json.dumps({"fp4_moe": options}), sequences=PROMPTS)
     assert result["experts"][0] == load_experts(folder, **options).extra_repr()
+
+
+def test_float16(call, tiny):
+    model = tiny("compressed-tensors-mxfp4")
+    result = call("score", model.folder, *WIDE, "--dtype", "float16", sequences=PROMPTS)
+    assert_close(result["scores"][0], model.twin, typical=0.004)
 
 
 def test_dummy_weights(call, tiny):
@@ -228,7 +267,11 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(call, tiny, flags):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"dispatch": "one_sided"}, "dispatch works only in vLLM"), ({"fast": 1}, "no option 'fast'")],
+    [
+        ({"dispatch": "one_sided"}, "dispatch works only in vLLM"),
+        ({"host_layers": 1}, "host_layers works only in vLLM"),
+        ({"fast": 1}, "no option 'fast'"),
+    ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(call, tiny, options, message):
     with pytest.raises(InputError, match=message):

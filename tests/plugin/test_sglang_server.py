@@ -41,12 +41,22 @@ def test_our_command_on_gpt_oss_with_expert_parallelism_options_and_an_update(ti
     model = tiny("gpt-oss")
     new = tiny("gpt-oss", seed=5)
     arguments = [model.folder, "--engine", "sglang", "--tp-size", "2", "--ep-size", "2", "--chunked-prefill-size", "16"]
-    arguments += ["--additional-config", json.dumps({"fp4_moe": {"backend": "torch"}})]
+    arguments += ["--additional-config", json.dumps({"fp4_moe": {"backend": "torch"}}), "--admin-api-key", "key"]
     with serving("fp4-moe", arguments, tmp_path / "log") as server:
         assert_scores_match(server, model.twin)
-        assert server.post("/update_weights_from_disk", {"model_path": str(new.folder)})["success"]
+        reply = server.post("/update_weights_from_disk", {"model_path": str(new.folder)}, Authorization="Bearer key")
+        assert reply["success"]
         assert_scores_match(server, new.twin)
     assert "kernel torch." in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_data_parallel_attention(tiny, tmp_path):
+    model = tiny("compressed-tensors-mxfp4")
+    arguments = [model.folder, "--engine", "sglang", "--tp-size", "2", "--attn-dp-size", "2", "--ep-size", "2"]
+    arguments += ["--additional-config", json.dumps({"fp4_moe": {"activations": "bf16"}})]
+    with serving("fp4-moe", arguments, tmp_path / "log") as server:
+        assert_scores_match(server, model.twin)
 
 
 @pytest.mark.slow

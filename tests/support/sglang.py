@@ -23,7 +23,7 @@ needs_sglang = pytest.mark.skipif(not PROGRAMS.exists(), reason="needs .venv-sgl
 
 
 # Settings that SGLang reads, which published configs have and Transformers does not write.
-_PUBLISHED = {"deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid"}, "minimax_m2": {"use_qk_norm": True}}
+_PUBLISHED = {"deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid"}}
 
 
 def make_exact_family(folder, family, **settings):

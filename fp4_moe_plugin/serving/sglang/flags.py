@@ -83,7 +83,7 @@ def _check_what_was_asked(server_args: Any, step: Step) -> None:
 
         read_overrides(server_args.json_model_override_args)
         _refuse_conflicts(server_args, remedy="Drop that option")
-        declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
+        _declare_own_choices(server_args)
     step(server_args)
 
 
@@ -91,21 +91,20 @@ def _keep_the_experts(server_args: Any, step: Step) -> None:
     """For many families this step picks one of SGLang's own MoE runners, which would change the layers' shapes."""
     step(server_args)
     if _has_flag(server_args):
-        declare_resolution(
-            server_args,
-            NAME,
-            quantization=NAME,
-            moe_runner_backend="auto",
-            disable_shared_experts_fusion=True,
-        )
+        _declare_own_choices(server_args)
 
 
 def _check_what_was_chosen(server_args: Any, step: Step) -> None:
     """The last step. By now other flags, the environment or the model may have turned something on."""
     step(server_args)
     if _has_flag(server_args):
+        _declare_own_choices(server_args)
         remedy = "SGLang chose that for this model and these flags: give another value"
         _refuse_conflicts(resolving_view(server_args), remedy)
+
+
+def _declare_own_choices(server_args: Any) -> None:
+    declare_resolution(server_args, NAME, moe_runner_backend="auto", disable_shared_experts_fusion=True)
 
 
 def _refuse_conflicts(arguments: Any, remedy: str) -> None:
