@@ -75,7 +75,7 @@ def _fitting_class(worker: Any) -> type:
 def _fit(manager: Any, loras: dict[str, LoRALayerWeights], peft_helper: Any) -> dict[str, LoRALayerWeights]:
     """An adapter's weights by module name, with those of the experts in the form that their layers take."""
     rest = dict(loras)
-    fitted = {}
+    fitted: dict[str, LoRALayerWeights] = {}
     for name, layer in _expert_layers(manager.model).items():
         entries = _take_entries(manager, name, rest)
         if not entries:
