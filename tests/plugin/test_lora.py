@@ -19,7 +19,7 @@ from support.adapters import (
 )
 from support.cases import make_batch
 from support.engine import run_layers
-from support.server import serving, transformers_scores
+from support.server import FULL_GRAPHS, serving, transformers_scores
 
 BF16 = {"options": {"activations": "bf16"}}
 TWO_RANKS = ("--tensor-parallel-size", "2")
@@ -181,7 +181,5 @@ def test_a_server_on_two_ranks(tiny, adapter, tmp_path, dialect, flags, options)
 @pytest.mark.parametrize("dialect", FORMS_OF)
 def test_on_the_gpu_with_cuda_graphs(tiny, adapter, tmp_path, dialect):
     adapters = {form: adapter(dialect, form) for form in FORMS_OF[dialect]}
-    flags = ("--attention-backend", "TRITON_ATTN", "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}')
-    environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
-    assert_server_matches(tiny(dialect), adapters, tmp_path / "log", *flags, gpu=True, environment=environment)
+    assert_server_matches(tiny(dialect), adapters, tmp_path / "log", *FULL_GRAPHS, gpu=True)
     assert "self-check" not in (tmp_path / "log").read_text()

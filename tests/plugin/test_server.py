@@ -12,7 +12,7 @@ import torch
 
 from fp4_moe_plugin.serving.vllm import cpu
 from support.checkpoints import HIDDEN, LAYERS, edited
-from support.server import LOOPBACK, PROMPTS, serving, support_on_path, transformers_scores
+from support.server import FULL_GRAPHS, LOOPBACK, PROMPTS, serving, support_on_path, transformers_scores
 
 pytestmark = pytest.mark.server
 TWO_RANKS = ("--tensor-parallel-size", "2")
@@ -182,11 +182,6 @@ def test_a_worker_that_gets_the_config_by_pickle_checks_the_whole_model(tiny, tm
     assert f"{lost} is missing" in (tmp_path / "log").read_text()
 
 
-ON_THE_GPU = ["--attention-backend", "TRITON_ATTN", "--gpu-memory-utilization", "0.05"]
-FULL_GRAPHS = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
-NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dialect", "activations", "typical", "compiles"),
@@ -199,10 +194,8 @@ NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 )
 def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typical, compiles):
     model = tiny(dialect)
-    flags = ON_THE_GPU if compiles else [*ON_THE_GPU, *FULL_GRAPHS]
-    with serving(
-        model.folder, tmp_path / "log", *flags, gpu=True, environment=NO_FLASHINFER, activations=activations
-    ) as server:
+    flags = [] if compiles else FULL_GRAPHS
+    with serving(model.folder, tmp_path / "log", *flags, gpu=True, activations=activations) as server:
         assert_scores_match(server, model.twin, typical)
     assert "self-check" not in server.log.read_text()
 
@@ -219,16 +212,7 @@ def test_on_the_gpu_with_cuda_graphs(tiny, tmp_path, dialect, activations, typic
 )
 def test_experts_in_host_memory_beside_cuda_graphs(tiny, tmp_path, options, flags, logged):
     model = tiny("modelopt", model_type="qwen2_moe")  # which has shared experts
-    with serving(
-        model.folder,
-        tmp_path / "log",
-        *ON_THE_GPU,
-        *flags,
-        gpu=True,
-        environment=NO_FLASHINFER,
-        activations="bf16",
-        **options,
-    ) as server:
+    with serving(model.folder, tmp_path / "log", *flags, gpu=True, activations="bf16", **options) as server:
         assert_scores_match(server, model.twin, 0.03)
     assert logged in server.log.read_text()
     assert "Graph capturing finished" in server.log.read_text()

@@ -23,7 +23,9 @@ LOOPBACK = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be compiled with nvcc first
 }
+FULL_GRAPHS = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
 PROMPTS = torch.randint(3, 256, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -73,6 +75,8 @@ def serving(folder, log, *flags, gpu=False, stock_command=False, environment=(),
     command += ["--kv-cache-memory-bytes", "20000000", "--additional-config", json.dumps({"fp4_moe": options})]
     if not (folder / "tokenizer.json").exists():
         command.append("--skip-tokenizer-init")
+    if gpu:
+        command += ["--attention-backend", "TRITON_ATTN", "--gpu-memory-utilization", "0.05"]
     command += flags
     environment = os.environ | LOOPBACK | {"FP4_MOE_CPU": str(int(not gpu))} | dict(environment)
     server = Server(f"http://127.0.0.1:{port}", log)
