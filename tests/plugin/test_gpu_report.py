@@ -109,7 +109,8 @@ def test_a_hung_step_is_ended_with_its_children_and_keeps_its_results(tmp_path):
 )
 def test_a_failure_counts_if_it_came_before_the_cut(tmp_path, before, status):
     code = f"""
-import sys, time
+import signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 {before}
 try:
     print("waiting")

@@ -4,13 +4,15 @@ from support.pages import examples_of, run_examples
 
 
 def test_every_section_with_an_example_is_run():
-    assert list(examples_of("python.md")) == ["load_experts", "ExpertWeights", "Fp4Experts", "Exchange"]
+    sections = ["load_model", "load_experts", "ExpertWeights", "Fp4Experts", "Exchange"]
+    assert list(examples_of("python.md")) == sections
 
 
-def test_load_experts(tiny, tmp_path, monkeypatch):
+def test_loading(tiny, tmp_path, monkeypatch):
     (tmp_path / ".demo").mkdir()
     (tmp_path / ".demo" / "granite-nvfp4").symlink_to(tiny("modelopt").folder)
     monkeypatch.chdir(tmp_path)
+    assert run_examples("python.md", "load_model")["tokens"].shape == (1, 7)
     assert run_examples("python.md", "load_experts")["y"].any()
 
 

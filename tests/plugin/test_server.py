@@ -60,7 +60,8 @@ def test_a_prompt_through_the_sm_90_kernels_in_the_simulator(tiny, tmp_path):
         launches.write_text("")
         sequences, scores = server.generate(PROMPTS[:1], new_tokens=4)
     assert "activations bf16 (as asked), kernel hopper." in server.log.read_text()
-    assert launches.read_text().split().count("hopper_gemm_kernel") == 2 * LAYERS * 4
+    gemms = [name for name in launches.read_text().split() if "gemm" in name]
+    assert gemms == ["hopper_gemm_kernel"] * 2 * LAYERS + ["mma_gemm_kernel"] * 2 * LAYERS * 3  # the prompt; 3 tokens
     errors = (scores - transformers_scores(model.twin, sequences)).abs()
     assert errors.median() < 0.015
     assert errors.quantile(0.9) < 0.045

@@ -116,7 +116,9 @@ class Fp4MoeMethod(FusedMoEMethodBase):
 
     def _is_host_layer(self, key: LayerKey | None) -> bool:
         """Whether it is among the first `host_layers` that this worker serves. A draft model's never is."""
-        if key is None or key.is_draft or self.model_config.runner_type == "draft":
+        if not self.options.num_host_layers or key is None:
+            return False
+        if key.is_draft or self.model_config.runner_type == "draft":
             return False
         earlier = [other for owner, other in _SERVED_LAYERS if owner == self.takeover.key and other and other < key]
         return len(earlier) < self.options.num_host_layers

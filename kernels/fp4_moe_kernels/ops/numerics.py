@@ -110,8 +110,8 @@ def encode_fp4_pairs(x: tl.tensor, keep: tl.tensor, E2M1: tl.constexpr, HAS_FP4:
             mov.b32 word, {b0, b1, b2, b3};
             and.b32 $0, word, $9;
             }""",
-            constraints="=r,f,f,f,f,f,f,f,f,r,r,r,r",
-            args=[even, odd, tl.where(keep, -1, 0)],
+            constraints="=r,f,f,f,f,f,f,f,f,r",
+            args=[even, odd, tl.where(keep, 0xFF, 0).to(tl.uint8)],  # the four bytes may be of different blocks
             dtype=tl.uint8,
             is_pure=True,
             pack=4,

@@ -19,7 +19,7 @@ from fp4_moe_kernels.formats.rows import Quantized, allocate_quantized
 from fp4_moe_kernels.formats.spec import Format, round_up
 from fp4_moe_kernels.ops.launch import Buffer, aligned, bind
 from fp4_moe_kernels.ops.layouts import store_scales
-from fp4_moe_kernels.ops.numerics import encode, encode_fp4_pairs, narrow, round_to, widen
+from fp4_moe_kernels.ops.numerics import NAN_BITS, bits_of, encode, encode_fp4_pairs, narrow, round_to, widen
 from fp4_moe_kernels.ops.scaling import scale_rows
 from fp4_moe_kernels.target import Features
 
@@ -151,7 +151,7 @@ def encode_rows(x: tl.tensor, global_scale_ptr: tl.tensor, CODING: tl.constexpr)
     ELEMENT: tl.constexpr = CODING.format.element
     ROWS: tl.constexpr = x.shape[0]
     scaled = scale_rows(x, global_scale_ptr, CODING)
-    is_finite = scaled.block_scales == scaled.block_scales
+    is_finite = bits_of(scaled.block_scales) != NAN_BITS
     if ELEMENT.bits == 4:
         data = encode_fp4_pairs(scaled.elements, is_finite, ELEMENT, CODING.features.fp4)
     else:
