@@ -38,7 +38,6 @@ class HopperPlan(GemmPlan):
 
     multiplier_registers: int
     loader_registers: int
-    has_96_pairs: bool
 
     @property
     def warpgroups(self) -> int:
@@ -97,11 +96,6 @@ class HopperGemm(UnpackingGemm):
         at_launch = 512 // (tile.programs_per_sm * (warpgroups + 1)) // 8 * 8
         loader = 40 if tile.pairs * self.input_bytes <= 64 else 56
         multiplier = (at_launch * (warpgroups + 1) - loader) // warpgroups // 8 * 8
-        plan = HopperPlan(
-            **vars(plan),
-            multiplier_registers=multiplier,
-            loader_registers=loader,
-            has_96_pairs=tile.pairs == 128 and not plan.direct and __import__("os").environ.get("W96") == "1",
-        )
+        plan = HopperPlan(**vars(plan), multiplier_registers=multiplier, loader_registers=loader)
         launch = bind(hopper_gemm_kernel, plan, dependent=True, maxnreg=at_launch)
         return Product(launch, most_programs=tile.programs_per_sm * self.target.processors)

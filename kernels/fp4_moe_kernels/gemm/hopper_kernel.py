@@ -68,12 +68,6 @@ def _load(ring: Ring, tensors: GemmTensors, routing: Routing, num_tiles: gl.tens
 
 
 @gluon.jit
-def _zero_sums(ROWS: gl.constexpr, PAIRS: gl.constexpr, TYPE: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAIRS, 256 // TYPE.primitive_bitwidth])
-    return gl.zeros((ROWS, PAIRS), gl.float32, LAYOUT)
-
-
-@gluon.jit
 def _multiply_tile(
     ring: Ring,
     tensors: GemmTensors,
@@ -84,40 +78,23 @@ def _multiply_tile(
     INDEX: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    """PAIRS sorted rows of one expert against the weight rows of warpgroup INDEX.
-
-    A tensor's sides are powers of two, so 96 pairs are a product of 64 and one of 32, on the same unpacked weights.
-    """
+    """PAIRS sorted rows of one expert against the weight rows of warpgroup INDEX."""
     STAGES: gl.constexpr = PLAN.tile.stages
     ROWS: gl.constexpr = PLAN.warpgroup_rows
     TYPE: gl.constexpr = ring.x.dtype
-    EXTRA: gl.constexpr = 32 if PAIRS == 96 else 0
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAIRS, 256 // TYPE.primitive_bitwidth])
     weight_row = (work.strip * PLAN.warpgroups + INDEX) * ROWS
-    sums = _zero_sums(ROWS, PAIRS - EXTRA, TYPE)
-    SUMS: gl.constexpr = sums.type.layout
+    sums = gl.zeros((ROWS, PAIRS), gl.float32, SUMS)
     factors = load_factors(tensors, routing, work, weight_row, sums, PLAN)
-    if EXTRA:
-        extra_work = Work(
-            work.expert, work.start_row + 64, work.end_row, work.strip, work.part, work.start_step, work.end_step
-        )
-        extra_sums = _zero_sums(ROWS, EXTRA, TYPE)
-        OPERAND: gl.constexpr = gl.DotOperandLayout(0, extra_sums.type.layout, 32 // TYPE.primitive_bitwidth)
-        extra_factors = load_factors(tensors, routing, extra_work, weight_row, extra_sums, PLAN)
     for step in range(work.end_step - work.start_step):
         stage = (steps_done + step) % STAGES
         mbarrier.wait(ring.full.index(stage), (steps_done + step) // STAGES & 1)
         hopper.fence_async_shared()
         own = stage * PLAN.warpgroups + INDEX
         weights = unpack(ring.codes.index(own), ring.scales.index(own), TYPE, SUMS)
-        x = ring.x.index(stage)
-        sums = hopper.warpgroup_mma(weights, x.slice(0, PAIRS - EXTRA).permute((1, 0)), sums)
-        if EXTRA:
-            same_weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
-            extra_sums = hopper.warpgroup_mma(same_weights, x.slice(64, EXTRA).permute((1, 0)), extra_sums)
+        sums = hopper.warpgroup_mma(weights, ring.x.index(stage).slice(0, PAIRS).permute((1, 0)), sums)
         mbarrier.arrive(ring.empty.index(stage))
     store_tile(tensors, work, weight_row, sums, factors, PLAN)
-    if EXTRA:
-        store_tile(tensors, extra_work, weight_row, extra_sums, extra_factors, PLAN)
 
 
 @gluon.jit
@@ -128,11 +105,7 @@ def _multiply(
     steps_done = 0
     for unit in range(gl.program_id(0), num_tiles * PLAN.strips * PLAN.tile.split, gl.num_programs(0)):
         work = locate(unit, num_tiles, routing, PLAN)
-        rows = work.end_row - work.start_row
-        if PLAN.has_96_pairs and (rows > 64) & (rows <= 96):
-            _multiply_tile(ring, tensors, routing, steps_done, work, 96, INDEX, PLAN)
-        else:
-            call_narrowest(_multiply_tile, (ring, tensors, routing, steps_done), work, INDEX, PLAN)
+        call_narrowest(_multiply_tile, (ring, tensors, routing, steps_done), work, INDEX, PLAN)
         steps_done += work.end_step - work.start_step
 
 
