@@ -92,13 +92,19 @@ def convert(
     source: Model,
     dest: Annotated[Path, Argument(help="A new folder, or that of an unfinished run of this command.")],
     format: Annotated[Literal["nvfp4", "mxfp4"] | None, Option(help="Default: nvfp4; for gpt-oss, mxfp4.")] = None,
-    method: Annotated[Literal["rtn", "search", "gptq"] | None, Option(help="Default: search; with text, gptq.")] = None,
+    method: Annotated[
+        Literal["rtn", "search", "gptq"] | None,
+        Option(help="Default: search; with text, gptq. With none, gptq has the model write its own."),
+    ] = None,
     calibration: Annotated[Path | None, Option(help="Text: plain, JSON Lines, JSON, CSV or Parquet.")] = None,
-    calibration_tokens: Annotated[int, Option(min=32, max=2**20, help="How much of it to use.")] = 32768,
+    calibration_tokens: Annotated[int, Option(min=32, max=2**20, help="How much to use, or to write.")] = 32768,
     text_field: TextFields = None,
     activations: Annotated[
         str, Option(help=f"The format to declare: {_ACTIVATIONS}. auto is bf16; for NVFP4 with text, nvfp4.")
     ] = "auto",
+    size: Annotated[
+        str | None, Option(help="The most that the weights may take, such as 1.1GB. Layers get FP4, FP8 or 16 bits.")
+    ] = None,
     dialect: Annotated[
         Literal["compressed-tensors", "modelopt"], Option(help="Whose config and tensor names to write.")
     ] = "compressed-tensors",
@@ -108,11 +114,12 @@ def convert(
     """Quantize the routed experts of a BF16, FP16, FP32 or FP8 model to four bits."""
     from fp4_moe_plugin.checkpoint.config import is_gpt_oss
     from fp4_moe_plugin.checkpoint.files import Checkpoint
+    from fp4_moe_plugin.convert.allocation import parse_size
     from fp4_moe_plugin.convert.conversion import Conversion
     from fp4_moe_plugin.convert.inventory import fetch_side_weights
     from fp4_moe_plugin.convert.report import summary_json, summary_lines
     from fp4_moe_plugin.convert.settings import Settings
-    from fp4_moe_plugin.display import progress, results_stream
+    from fp4_moe_plugin.display import results_stream
 
     checkpoint = Checkpoint(source)
     if format is None:
@@ -128,14 +135,14 @@ def convert(
         calibration_tokens=calibration_tokens,
         text_fields=tuple(text_field or ()),
         asked_activations=activations,
+        size=None if size is None else parse_size(size),
     )
     with results_stream() as results:
         if not Path(source).expanduser().is_dir():
             fetch_side_weights(source, checkpoint.folder)
         conversion = Conversion(checkpoint, settings)
         try:
-            with progress("Converting", conversion.total_bytes) as advance:
-                summary = conversion.run(dest, advance)
+            summary = conversion.run(dest)
         except OSError as error:
             raise InputError(
                 f"The conversion stopped: {error}. Once that is mended, the same command resumes."
@@ -148,41 +155,46 @@ def convert(
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Folders or Hugging Face names.")],
     text: Annotated[Path | None, Option(help="Text to predict: plain, JSON Lines, JSON, CSV or Parquet.")] = None,
     text_field: TextFields = None,
     reference: Annotated[str | None, Option(help="Default: the same weights under bf16 activations.")] = None,
     tokens: Annotated[int | None, Option(min=2, help="How many to predict. Default: up to 4096.")] = None,
     activations: Annotated[list[str] | None, Option(help=f"Formats to compare: {_ACTIVATIONS}. Default: auto.")] = None,
+    by_layer: Annotated[bool, Option("--by-layer", help="Also show which layers and tokens lose the most.")] = False,
+    max_kl: Annotated[float | None, Option(help="Exit with status 1 if any KL is above this.")] = None,
     server: Annotated[str | None, Option(help="The URL of a running server, for --tasks.")] = None,
     tasks: Annotated[list[str] | None, Option(help="lm-eval names, YAML task files or files of questions.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Samples of each task.")] = None,
     as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
-    """Measure how far a model is from its reference on --text, or score a --server on --tasks."""
+    """Measure how far models are from their reference on --text, or score a --server on --tasks."""
     from fp4_moe_plugin.evaluate.command import evaluate_tasks, evaluate_text
 
+    has_text_options = any([text, text_field, reference, tokens, activations, by_layer, max_kl is not None])
     if text and not (server or tasks or limit):
         evaluate_text(
-            model,
+            models,
             reference=reference,
             path=text,
             fields=text_field or (),
             tokens=tokens,
             activations=activations or (),
+            by_layer=by_layer,
+            max_kl=max_kl,
             as_json=as_json,
             plot=plot,
         )
-    elif server and tasks and not (text or text_field or reference or tokens or activations):
+    elif server and tasks and len(models) == 1 and not has_text_options:
         names = []
         for entry in tasks:
             names += [entry] if Path(entry).is_file() else entry.split(",")
-        evaluate_tasks(model, server=server, tasks=names, limit=limit, as_json=as_json, plot=plot)
+        evaluate_tasks(models[0], server=server, tasks=names, limit=limit, as_json=as_json, plot=plot)
     else:
         raise InputError(
-            "Give either --text FILE (with --reference, --text-field, --tokens, --activations), "
-            "or --server URL and --tasks (with --limit)."
+            "Give either --text FILE (with --reference, --text-field, --tokens, --activations, --by-layer, --max-kl), "
+            "or one model, --server URL and --tasks (with --limit)."
         )
 
 

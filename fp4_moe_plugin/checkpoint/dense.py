@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint import validate
+from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.encodings import (
     CODES,
     PART_SUFFIXES,
@@ -31,14 +32,18 @@ class Expert(NamedTuple):
     matrices: dict[str, Tensor]
     biases: dict[str, Tensor]
 
-    def to(self, device: torch.device) -> "Expert":
-        """The same expert with its matrices on `device`."""
-        return Expert({projection: matrix.to(device) for projection, matrix in self.matrices.items()}, self.biases)
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Expert":
+        """The same expert with its matrices on `device`, and perhaps of another type."""
+        matrices = {projection: matrix.to(device, dtype) for projection, matrix in self.matrices.items()}
+        return Expert(matrices, self.biases)
 
 
 def declared_scale_block(checkpoint: Checkpoint) -> ScaleBlock:
+    return scale_block_of(checkpoint.quantization or {})
+
+
+def scale_block_of(quantization: Json) -> ScaleBlock:
     """The rows and columns that share a scale, if the config says. Refuses weights that cannot be decoded at all."""
-    quantization = checkpoint.quantization or {}
     if method := unreadable_method(quantization):
         raise LayoutError(
             f"The checkpoint is quantized with {method}, which fp4_moe cannot read. "

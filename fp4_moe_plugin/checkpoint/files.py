@@ -231,6 +231,14 @@ def hub_name(folder: Path) -> str | None:
     return f"{match[1]}/{match[2]}" if match else None
 
 
+def shared_name(model: str) -> str:
+    """A model's Hugging Face name, or its folder's own name: a picture gets shared, and should hold no path."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        return model
+    return hub_name(folder) or folder.resolve().name
+
+
 def _folder_of(model: str) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():

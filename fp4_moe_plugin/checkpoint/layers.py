@@ -14,7 +14,7 @@ from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint, StoredTensor
 from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
-from fp4_moe_plugin.checkpoint.validate import WIDE_FLOATS, is_packed
+from fp4_moe_plugin.checkpoint.validate import FP8, WIDE_FLOATS, is_packed
 from fp4_moe_plugin.errors import CheckpointError, LayoutError
 
 Entry = tuple[ExpertName, StoredTensor]
@@ -52,6 +52,10 @@ class StoredLayer:
     @cached_property
     def is_quantized(self) -> bool:
         return any(name.suffix in encodings.CODES and tensor.dtype not in WIDE_FLOATS for name, tensor in self.entries)
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(name.suffix in encodings.CODES and tensor.dtype in FP8 for name, tensor in self.entries)
 
     def shapes_of(self, name: ExpertName) -> Iterator[tuple[str, tuple[int, ...] | None]]:
         """Each projection that this entry of `matrices` holds, with the [outputs, inputs] of one expert's."""

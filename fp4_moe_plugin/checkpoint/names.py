@@ -18,6 +18,16 @@ _PROJECTIONS = {
     "input_linear": "gate_up",
     "output_linear": "down",
 }
+# The matrices that vLLM quantizes as the config says in every family, each with the module that it fuses them into.
+FUSED_LINEARS = {
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+    "o_proj": "o_proj",
+    "down_proj": "down_proj",
+}
 _NAME = re.compile(
     rf"(?P<layer>(?:.*\.)?experts|.*\.block_sparse_moe(?=\.\w+put_linear)|.*\.moe(?=\.\w+_proj))"
     rf"(?:\.(?P<expert>\d+))?\.(?P<stored>{'|'.join(sorted(_PROJECTIONS, key=len, reverse=True))})"

@@ -12,20 +12,10 @@ from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.findings import Findings, first_of
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.checkpoint.names import FUSED_LINEARS
 from fp4_moe_plugin.checkpoint.patterns import Coverage
 
 Others = Mapping[str, encodings.Parts]  # as `other_tensors` gives them
-
-# The matrices that vLLM quantizes as the config says in every family, each with the module that it fuses them into.
-_LINEAR = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
-    "o_proj": "o_proj",
-    "down_proj": "down_proj",
-}
 
 
 class Place(NamedTuple):
@@ -110,7 +100,7 @@ def against_neighbours(decoder: Decoder, config: Json, others: Others) -> Findin
             continue
         for name in sorted(min(fuller, key=len) - own):
             module = name.split(".")[-2] if "." in name else ""
-            is_essential = name.endswith(".weight") and (module in _LINEAR or _is_router(name))
+            is_essential = name.endswith(".weight") and (module in FUSED_LINEARS or _is_router(name))
             line = f"{decoder.prefix}{index}.{name} is missing, though other layers have it"
             if is_essential:
                 findings.problems.append(line)
@@ -139,18 +129,18 @@ def against_declaration(quantization: Json, decoder: Decoder, layers: list[Store
     for name, parts in others.items():
         module = name.removesuffix(".weight")
         parent, _, last = module.rpartition(".")
-        if last not in _LINEAR or not decoder.place_of(name) or decoder.is_beyond(name):
+        if last not in FUSED_LINEARS or not decoder.place_of(name) or decoder.is_beyond(name):
             continue
         if not is_plain(parts) and coverage.says_unquantized(module):
             wrong[ignored].append(module)
-        fused = f"{parent}.{_LINEAR[last]}"
-        if is_plain(parts) and _is_attention_or_mlp(parent) and coverage.says_quantized(module, [fused]):
+        fused = f"{parent}.{FUSED_LINEARS[last]}"
+        if is_plain(parts) and is_attention_or_mlp(parent) and coverage.says_quantized(module, [fused]):
             wrong[undeclared.format("")].append(module)
     findings.problems += [f"{first_of(modules)} {fault}" for fault, modules in wrong.items()]
     return findings
 
 
-def _is_attention_or_mlp(module: str) -> bool:
+def is_attention_or_mlp(module: str) -> bool:
     """vLLM leaves the projections of some other mixers unquantized, whatever the config says."""
     return re.search(r"\.\d+\.(self_attn|mlp|mlp\.shared_experts?)$", module) is not None
 

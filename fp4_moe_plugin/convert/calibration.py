@@ -1,183 +1,129 @@
-"""Converting with calibration text, a layer at a time.
+"""Running calibration text through a model, a layer at a time.
 
-All the text goes through the model as one batch. So each MoE layer is reached once, with all its inputs,
-and is converted there and then from weights that are read an expert at a time.
+All the text goes through as one batch. So each MoE layer is reached once, with all its inputs, and is converted there
+and then from weights that are read an expert at a time.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fp4_moe_kernels import Activation, Quantized
-from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format
-from fp4_moe_plugin.checkpoint.dense import DenseExperts, Expert, declared_scale_block
+from fp4_moe_kernels import Activation
+from fp4_moe_kernels.formats.spec import NVFP4_RANGE
+from fp4_moe_plugin.checkpoint.dense import DenseExperts, declared_scale_block
 from fp4_moe_plugin.checkpoint.dialects.writable import ConvertedExpert
 from fp4_moe_plugin.checkpoint.files import Checkpoint
+from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
-from fp4_moe_plugin.convert.rounded import RoundedExpert
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.dense_moe import dense_moe, hidden_rows
-from fp4_moe_plugin.modeling.hf_model import load_without_experts
-from fp4_moe_plugin.modeling.wide_products import WideProducts
-from fp4_moe_plugin.rounding.gptq import gptq
-from fp4_moe_plugin.rounding.search import global_scale_for, largest_magnitude
+from fp4_moe_plugin.modeling.dense_moe import Fetch, hidden_rows, project
+from fp4_moe_plugin.modeling.gradients import ExpertsTrace, even_sample, trace_gradients
+from fp4_moe_plugin.modeling.streaming import StreamedModel
+from fp4_moe_plugin.rounding.search import largest_magnitude
 
+ROWS_AT_ONCE = 1024  # so that the temporaries stay in a CPU's caches
 _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range to spare
-_PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many
-# Of the mean diagonal. On Granite, 0.5 in place of the usual 0.01 costs 1% more error on text like the calibration's,
-# and saves 15% on code and 7% on maths.
-_DAMPING = 0.5
-_BATCH_VALUES = 2**23  # of the matrices and Hessians that are solved together
+
+
+@dataclass(frozen=True)
+class Visits:
+    """What one expert saw. tokens: int64 [visits]. weights: the router's, FP32 [visits].
+
+    hidden: [visits, intermediate], the input of its down projection.
+    """
+
+    tokens: Tensor
+    weights: Tensor
+    hidden: Tensor
 
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """What one MoE layer saw of the text.
-
-    x: [tokens, hidden], in the model's type. topk_weights: FP32 [tokens, top_k]. topk_ids: integers [tokens, top_k].
-    largest_input, largest_down_input: the largest magnitude that reached gate and up, and that reached down.
-    """
+    """What one MoE layer saw of the text. x: [tokens, hidden]. visits: for each expert."""
 
     experts: DenseExperts
     activation: Activation
     x: Tensor
-    topk_weights: Tensor
-    topk_ids: Tensor
-    largest_input: float
-    largest_down_input: float
+    visits: list[Visits]
+
+
+def run_layer(
+    experts: DenseExperts, activation: Activation, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> tuple[Tensor, LayerInputs]:
+    """`dense_moe`, which also keeps what each expert saw."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    all_visits = []
+    for index in range(experts.layout.num_experts):
+        expert = experts.read(index).to(x.device, x.dtype)
+        tokens, choices = (topk_ids == index).nonzero(as_tuple=True)
+        hidden = x.new_empty(len(tokens), experts.layout.intermediate)
+        visits = Visits(tokens, topk_weights[tokens, choices].float(), hidden)
+        for start in range(0, len(tokens), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            hidden[part] = hidden_rows(x.index_select(0, tokens[part]), expert, activation)
+            total.index_add_(0, tokens[part], project(hidden[part], expert, "down").mul_(visits.weights[part, None]))
+        all_visits.append(visits)
+    return total.to(x.dtype), LayerInputs(experts, activation, x, all_visits)
 
 
 def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: Callable[[LayerInputs], None]) -> None:
     """Runs the token ids `windows`, [windows, tokens], through the model, and calls `visit` at each MoE layer."""
-    model, slots = load_without_experts(source)
 
-    def run(experts: DenseExperts, activation: Activation, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        down_inputs = [0.0]
-
-        def observe(hidden: Tensor) -> None:
-            down_inputs.append(largest_magnitude(hidden))
-
-        y = dense_moe(experts.read, activation, x, topk_weights, topk_ids, observe)
+    def run(layer: StoredLayer, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        experts = DenseExperts(layer, declared_scale_block(source))
+        y, inputs = run_layer(experts, activation_of(layer), x, topk_weights, topk_ids)
         if not y.isfinite().all():
-            raise CheckpointError(f"The model gives NaN or infinity at {experts.layout.name}. Check the source model.")
-        inputs = LayerInputs(
-            experts=experts,
-            activation=activation,
-            x=x,
-            topk_weights=topk_weights.float(),
-            topk_ids=topk_ids,
-            largest_input=largest_magnitude(x),
-            largest_down_input=max(down_inputs),
-        )
+            raise CheckpointError(f"The model gives NaN or infinity at {layer.layout.name}. Check the source model.")
         visit(inputs)
         return y
 
-    for slot, layer in slots:
-        activation = activation_of(layer)
-        slot.experts = functools.partial(run, DenseExperts(layer, declared_scale_block(source)), activation)
-    decoder = model.get_decoder()
-    if decoder is not model:  # a multimodal model nests its text model once more
-        decoder = decoder.get_decoder()
-    _stream_layers(decoder, device)
-    with WideProducts():
-        decoder(input_ids=windows.to(device), use_cache=False)
+    streamed = StreamedModel(source, device)
+    for slot, layer in streamed.slots:
+        slot.experts = functools.partial(run, layer)
+    streamed.decoder(input_ids=windows.to(device), use_cache=False)
 
 
-def _stream_layers(decoder: Any, device: torch.device) -> None:
-    """Arranges that each layer is on the device only while it runs, and is dropped after."""
+class Gradients:
+    """The gradient at each MoE layer's output, on a sample of the text. They wait in files in `folder`."""
 
-    def bring_in(layer: nn.Module, _inputs: object) -> None:
-        layer.to(device)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
 
-    def drop(layer: nn.Module, _inputs: object, _output: object) -> None:
-        layer.to("meta")
+    def measure(
+        self, source: Checkpoint, windows: Tensor, device: torch.device, advance: Callable[[int], None]
+    ) -> None:
+        """`advance` is told of each layer."""
 
-    for child in decoder.children():
-        if not isinstance(child, nn.ModuleList):
-            child.to(device)
-            continue
-        for layer in child:
-            layer.register_forward_pre_hook(bring_in)
-            layer.register_forward_hook(drop)
+        def reader_of(layer: StoredLayer) -> Fetch:
+            return DenseExperts(layer, declared_scale_block(source)).read
+
+        def save(trace: ExpertsTrace) -> None:
+            path = self._paths.setdefault(trace.layer.layout.name, self._folder / str(len(self._paths)))
+            torch.save(trace.gradient, path)
+            advance(1)
+
+        streamed = StreamedModel(source, device)
+        if streamed.model.get_output_embeddings() is not None:  # or else it predicts no tokens
+            trace_gradients(streamed, even_sample(windows), reader_of, save)
+
+    def of(self, layer: str) -> Tensor | None:
+        """[tokens, hidden], or None if the sample did not reach the layer."""
+        return torch.load(self._paths[layer], weights_only=True) if layer in self._paths else None
 
 
-def with_input_scales(rounded: Iterable[RoundedExpert], inputs: LayerInputs) -> Iterator[RoundedExpert]:
+def with_input_scales(rounded: Iterable[ConvertedExpert], inputs: LayerInputs) -> Iterator[ConvertedExpert]:
     """All experts get the same scales, since a token is quantized once, and a rare expert sees too few to tell."""
-    gate_up_scale = _input_scale(inputs.largest_input)
-    down_scale = _input_scale(inputs.largest_down_input)
-    for original, converted in rounded:
-        scales = {projection: down_scale if projection == "down" else gate_up_scale for projection in original}
-        yield RoundedExpert(original, replace(converted, input_scales=scales))
+    gate_up_scale = _input_scale(largest_magnitude(inputs.x))
+    down_scale = _input_scale(max(largest_magnitude(each.hidden) for each in inputs.visits if len(each.tokens)))
+    for expert in rounded:
+        scales = {projection: down_scale if projection == "down" else gate_up_scale for projection in expert.weights}
+        yield replace(expert, input_scales=scales)
 
 
 def _input_scale(largest: float) -> Tensor:
     return torch.tensor(NVFP4_RANGE / (_HEADROOM * max(largest, 1e-6)), dtype=torch.float32)
-
-
-def round_with_gptq(inputs: LayerInputs, format: Format) -> Iterator[RoundedExpert]:
-    """Each of the layer's experts in turn. They are solved a few at once."""
-    layout = inputs.experts.layout
-    device = inputs.x.device
-    layer_moment = _second_moment(inputs.x, torch.ones(len(inputs.x), device=device))
-    identity = torch.eye(layout.intermediate, device=device)
-    batch_size = max(1, _BATCH_VALUES // max(layout.hidden, 2 * layout.intermediate) ** 2)
-    gate_up = [projection for projection in layout.projections if projection != "down"]
-    for first in range(0, layout.num_experts, batch_size):
-        batch = []
-        gate_up_hessians = []
-        down_hessians = []
-        for index in range(first, min(first + batch_size, layout.num_experts)):
-            expert = inputs.experts.read(index).to(device)
-            tokens, choices = (inputs.topk_ids == index).nonzero(as_tuple=True)
-            x = inputs.x[tokens]
-            weights = inputs.topk_weights[tokens, choices]
-            batch.append(expert)
-            gate_up_hessians.append(_hessian(x, weights, prior=layer_moment))
-            down_hessians.append(_hessian(hidden_rows(x, expert, inputs.activation), weights, prior=identity))
-        gate_ups = _solve(batch, gate_up, gate_up_hessians, format)
-        downs = _solve(batch, ["down"], down_hessians, format)
-        for expert, its_gate_up, its_down in zip(batch, gate_ups, downs, strict=True):
-            yield RoundedExpert(expert.matrices, ConvertedExpert(its_gate_up | its_down, expert.biases))
-
-
-def _solve(
-    batch: list[Expert], projections: list[str], hessians: list[Tensor], format: Format
-) -> list[dict[str, Quantized]]:
-    """For each expert, these projections by name. They read the same input, and get the same global scale.
-
-    hessians: FP32 [inputs, inputs] for each expert.
-    """
-    joined = torch.stack([torch.cat([expert.matrices[name] for name in projections]) for expert in batch])
-    global_scales = [
-        global_scale_for(largest_magnitude(matrix), format, searches=True, device=joined.device) for matrix in joined
-    ]
-    present = [scale for scale in global_scales if scale is not None]  # MXFP4 has none
-    codes, scales = gptq(joined, torch.stack(hessians), format, torch.stack(present) if present else None)
-    codes = codes.unflatten(1, (len(projections), -1))
-    scales = scales.unflatten(1, (len(projections), -1))
-    return [
-        {
-            name: Quantized(format, codes[expert, part], scales[expert, part], global_scale=global_scale)
-            for part, name in enumerate(projections)
-        }
-        for expert, global_scale in enumerate(global_scales)
-    ]
-
-
-def _second_moment(rows: Tensor, weights: Tensor) -> Tensor:
-    """FP32 [width, width] from rows [tokens, width] and weights [tokens]. Its diagonal averages 1, unless all is 0."""
-    rows = rows.float() * weights[:, None]
-    moment = rows.T @ rows
-    return moment / moment.diagonal().mean().clamp(min=1e-30)
-
-
-def _hessian(rows: Tensor, weights: Tensor, prior: Tensor) -> Tensor:
-    """The expert's own moment, shrunk toward `prior`, so that an expert with few tokens or none does well."""
-    own = len(rows) / (len(rows) + _PRIOR_TOKENS)
-    hessian = torch.lerp(prior, _second_moment(rows, weights), own)
-    hessian.diagonal().add_(_DAMPING)
-    return hessian

@@ -38,12 +38,15 @@ def model_card(source: Path, card: Path | None, settings: Settings) -> str:
         name = title[1].strip()
     metadata |= {"library_name": "vllm", "tags": [settings.format, "fp4-moe"]}
     credits = [line.strip() for line in prose.splitlines() if _CREDIT.search(line) and not line.startswith("#")]
+    others = "The other weights are unquantized."
+    if settings.size is not None:
+        others = "Some layers may be FP8 or unquantized instead, and some other weights FP8: config.json lists each."
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
         f"# {name or 'A model'} with {settings.format.upper()} experts",
         f"`fp4-moe convert` quantized the routed experts of {name or 'the original model'} to "
-        f"{settings.format.upper()}, with the `{settings.method}` method, in the {settings.dialect} dialect. The "
-        f"other weights are unquantized. The experts' activations are declared as `{settings.activations}`.",
+        f"{settings.format.upper()}, with the `{settings.method}` method, in the {settings.dialect} dialect. "
+        f"{others} The experts' activations are declared as `{settings.activations}`.",
         "## Use",
         "Install fp4-moe-plugin, and give this folder or its Hugging Face name as `MODEL`:",
         "```sh\nvllm serve MODEL --quantization fp4_moe    # with no GPU: fp4-moe serve MODEL\n```",

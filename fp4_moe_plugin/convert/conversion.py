@@ -3,7 +3,7 @@
 import filecmp
 import hashlib
 import json
-import math
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,27 +11,32 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels.formats.spec import Format
 from fp4_moe_kernels.target import default_device
 from fp4_moe_plugin.audit import source_layers
 from fp4_moe_plugin.checkpoint.config import WRITABLE_DIALECTS, declaration_of, is_gpt_oss, quantization_config
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, declared_scale_block, other_tensors
 from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.dialects.exclusions import Modules
-from fp4_moe_plugin.checkpoint.dialects.writable import Contents
+from fp4_moe_plugin.checkpoint.dialects.writable import Contents, ConvertedExpert
 from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import INDEX, Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.convert import passthrough
+from fp4_moe_plugin.convert.allocation import Allocation, Precision
 from fp4_moe_plugin.convert.card import model_card
 from fp4_moe_plugin.convert.declarations import carry_over, result_configs
 from fp4_moe_plugin.convert.destination import RECORD, Destination, open_destination
 from fp4_moe_plugin.convert.inventory import CARD, take_inventory
 from fp4_moe_plugin.convert.plan import FilePlan, Outline
 from fp4_moe_plugin.convert.report import Earlier, Summary
-from fp4_moe_plugin.convert.rounded import ErrorMeter, RoundedExpert, expert_outline, round_without_text
+from fp4_moe_plugin.convert.rounded import layer_outline, round_without_text
 from fp4_moe_plugin.convert.settings import Settings, choose_layers
+from fp4_moe_plugin.convert.sizing import Sizer
+from fp4_moe_plugin.convert.text import CalibrationText
+from fp4_moe_plugin.display import progress
 from fp4_moe_plugin.errors import CheckpointError, InputError
-from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS
 
 
 class Conversion:
@@ -42,9 +47,10 @@ class Conversion:
         if is_gpt_oss(source.config) and settings.format == "mxfp4":  # the only form that stock vLLM loads
             if settings.ignore:
                 raise InputError("vLLM cannot mix MXFP4 and 16-bit layers in gpt-oss. Leave out --ignore.")
+            if settings.size is not None:
+                raise InputError("vLLM cannot mix MXFP4 with other formats in gpt-oss. Leave out --size.")
             settings = replace(settings, dialect="gpt-oss")
         self.settings = settings
-        self.format = ROUNDING_FORMATS[settings.format]
         self.dialect = WRITABLE_DIALECTS[settings.dialect]
         self.device = default_device()
 
@@ -59,37 +65,25 @@ class Conversion:
         self.source_settings = carry_over(source, self.dialect)
         self.inventory = take_inventory(source)
         self.card = model_card(source.folder, self.inventory.card, settings)
-        layer_outlines = {name: self._outline_of(experts) for name, experts in self.experts.items()}
-        self.plan = FilePlan(source, self.inventory, self.layers, layer_outlines)
-
-        self.windows: Tensor | None = None  # the calibration text's token ids, [windows, tokens]
-        self.text_notes: list[str] = []
-        if settings.calibration is not None:
-            self._read_calibration(settings.calibration)
+        self.allocation = Allocation(experts=dict.fromkeys(self.layers, "fp4"), fp8_linears=[])
+        self.plan = self._plan()
+        self.sizer = None if settings.size is None else Sizer(source, settings, self.experts, self.plan)
+        self.text = CalibrationText(source, settings, self.device)
         self.total_bytes = sum(tensor.nbytes for tensor in source.tensors.values())
 
-    def _outline_of(self, experts: DenseExperts) -> Outline:
-        sample = expert_outline(experts, self.format, self.settings.has_input_scales)
-        return self.dialect.layer_outline(experts.layout, sample)
-
-    def _read_calibration(self, path: Path) -> None:
-        from fp4_moe_plugin.modeling.text import read_text
-
-        text = read_text(path, self.settings.text_fields)
-        from fp4_moe_plugin.modeling.tokenizer import Tokenizer  # Transformers takes seconds to import
-
-        tokenizer = Tokenizer(self.source)
-        asked = self.settings.calibration_tokens
-        windows = tokenizer.spread(text, asked)
-        self.windows = tokenizer.with_prefix(windows)
-        self.text_notes = [f"{windows.numel():,} tokens were used, of {asked:,} asked for."]
-        if windows.numel() < asked / 2:
-            self.text_notes.append("That is little: give a longer text.")
-        self.text_notes += text.notes + tokenizer.notes
+    def _plan(self) -> FilePlan:
+        """For the present `allocation`."""
+        outlines = {
+            name: layer_outline(self.experts[name], self.settings, precision)
+            for name, precision in self.allocation.experts.items()
+            if precision != "16-bit"
+        }
+        converted = {name: self.layers[name] for name in outlines}
+        return FilePlan(self.source, self.inventory, converted, outlines, self.allocation.fp8_linears)
 
     def _require_convertible(self, layer: StoredLayer) -> None:
         layout = layer.layout
-        block = self.format.block
+        block = self.settings.format_of("fp4").block
         if layer.is_packed:
             raise CheckpointError(
                 f"{layout.name} is already quantized to FP4. "
@@ -102,13 +96,24 @@ class Conversion:
                 f"multiples of {block}.{remedy}"
             )
 
-    def run(self, folder: Path, advance: Callable[[int], None]) -> Summary:
-        """Writes the result in `folder`, or resumes there. `advance` is told how many more source bytes are done."""
-        opened = open_destination(folder, self.source.folder, self._identity(), self.plan.weight_files)
-        with opened as destination, torch.inference_mode():
+    def run(self, folder: Path) -> Summary:
+        """Writes the result in `folder`, or resumes there. Progress goes to standard error."""
+        # Once glibc has freed a block this large, it keeps the temporaries' pages, instead of faulting each in anew.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+        opened = open_destination(folder, self.source.folder, self._identity())
+        with opened as destination, tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+            if (sizer := self.sizer) is not None:
+                self.allocation = destination.allocation(lambda: sizer.allocate(self.text.windows, self.device))
+                self.plan = self._plan()
+            destination.check_shards(self.plan.weight_files)
             earlier = self._describe_earlier(destination) if destination.was_whole else None
-            self._copy_other_weights(destination, advance)
-            self._convert_layers(destination, advance)
+            pending = [name for name, shard in self.plan.shard_of_layer.items() if not destination.finished(shard)]
+            windows = self.text.windows if pending and self.settings.runs_the_model else None
+            gradients = self._gradients(windows, Path(scratch))
+            with progress("Converting", self.total_bytes) as advance:
+                self._copy_other_weights(destination, advance)
+                advance(sum(self.layers[name].nbytes for name in self.plan.shard_of_layer if name not in pending))
+                self._convert_layers(destination, pending, windows, gradients, advance)
             if earlier:
                 destination.restore_config()
             else:
@@ -116,84 +121,101 @@ class Conversion:
             return self._summary(destination, earlier)
 
     def _copy_other_weights(self, destination: Destination, advance: Callable[[int], None]) -> None:
-        for shard in self.plan.other_shards:
-            tensors = {name: self.plan.others[name] for name in self.plan.shards[shard]}
-            self._copy(destination, shard, tensors, advance)
+        for shard, names in self.plan.other_shards.items():
+            tensors = {name: self.plan.others[name] for name in names}
+            self._copy(destination, shard, self.plan.shards[shard], tensors, advance)
         for side in self.plan.side_files:
             if side.is_widened:
-                self._copy(destination, side.name, side.tensors, advance)
+                self._copy(destination, side.name, side.outline, side.tensors, advance)
             elif not destination.finished(side.name):
                 destination.copy_weights(side.name, self.source.folder / side.name)
 
-    def _convert_layers(self, destination: Destination, advance: Callable[[int], None]) -> None:
-        pending = []
-        for name, shard in self.plan.shard_of_layer.items():
-            if destination.finished(shard):
-                advance(self.layers[name].nbytes)
-            else:
-                pending.append(name)
-        if pending and self.windows is not None:
-            self._convert_with_text(destination, pending, self.windows, advance)
-        else:
+    def _gradients(self, windows: Tensor | None, scratch: Path) -> Callable[[str], Tensor | None]:
+        """By a layer's name, the gradient at its output. Only GPTQ has a use for them."""
+        if windows is None or self.settings.method != "gptq":
+            return lambda _layer: None
+        from fp4_moe_plugin.convert.calibration import Gradients
+
+        gradients = Gradients(scratch)
+        with progress("Weighing the outputs", len(self.layers) + len(self.skipped)) as advance:
+            gradients.measure(self.source, windows, self.device, advance)
+        return gradients.of
+
+    def _convert_layers(
+        self,
+        destination: Destination,
+        pending: list[str],
+        windows: Tensor | None,
+        gradients: Callable[[str], Tensor | None],
+        advance: Callable[[int], None],
+    ) -> None:
+        if windows is None:
             for name in pending:
                 self._write_layer(destination, name, self._round_without_text(name), advance)
+            return
+        from fp4_moe_plugin.convert import calibration, solving
 
-    def _convert_with_text(
-        self, destination: Destination, pending: list[str], windows: Tensor, advance: Callable[[int], None]
-    ) -> None:
-        from fp4_moe_plugin.convert import calibration
+        unreached = list(pending)
 
         def visit(inputs: calibration.LayerInputs) -> None:
             name = inputs.experts.layout.name
-            if name not in pending:
+            if name not in unreached:
                 return
-            pending.remove(name)
+            unreached.remove(name)
             if self.settings.method == "gptq":
-                rounded = calibration.round_with_gptq(inputs, self.format)
+                rounded = solving.round_with_gptq(inputs, self._format_of(name), gradients(name))
             else:
                 rounded = self._round_without_text(name)
-            if self.settings.has_input_scales:
+            if self.settings.has_input_scales and self.allocation.experts[name] == "fp4":
                 rounded = calibration.with_input_scales(rounded, inputs)
             self._write_layer(destination, name, rounded, advance)
 
         calibration.calibrate(self.source, windows, self.device, visit)
-        if pending:
-            raise InputError(f"The calibration text never reached {pending[0]}. Convert with --ignore {pending[0]}.")
+        if unreached:
+            raise InputError(
+                f"The calibration text never reached {unreached[0]}. Convert with --ignore {unreached[0]}."
+            )
 
-    def _round_without_text(self, layer: str) -> Iterator[RoundedExpert]:
+    def _format_of(self, layer: str) -> Format:
+        return self.settings.format_of(self.allocation.experts[layer])
+
+    def _round_without_text(self, layer: str) -> Iterator[ConvertedExpert]:
         searches = self.settings.method != "rtn"
-        return round_without_text(self.experts[layer], self.format, searches, self.device)
+        return round_without_text(self.experts[layer], self._format_of(layer), searches, self.device)
 
     def _copy(
         self,
         destination: Destination,
         shard: str,
+        outline: Outline,
         tensors: dict[str, Parts],
         advance: Callable[[int], None],
     ) -> None:
         if destination.finished(shard):
             advance(sum(part.nbytes for parts in tensors.values() for part in parts.values()))
             return
-        outline = {name: passthrough.outline_of(name, parts) for name, parts in tensors.items()}
-        with destination.shard(shard, outline, notes={}) as writer:
+        with destination.shard(shard, outline) as writer:
             for name, parts in tensors.items():
-                passthrough.copy_tensor(name, parts, self.scale_block, writer, advance)
+                if name in self.plan.fp8_linears:
+                    passthrough.write_as_fp8(name, parts, self.scale_block, writer)
+                    advance(sum(part.nbytes for part in parts.values()))
+                else:
+                    passthrough.copy_tensor(name, parts, self.scale_block, writer, advance)
 
     def _write_layer(
-        self, destination: Destination, layer: str, rounded: Iterable[RoundedExpert], advance: Callable[[int], None]
+        self, destination: Destination, layer: str, rounded: Iterable[ConvertedExpert], advance: Callable[[int], None]
     ) -> None:
         layout = self.layers[layer].layout
         shard = self.plan.shard_of_layer[layer]
-        notes: Json = {"layer": layer}
-        meter = ErrorMeter()
         bytes_per_expert = self.layers[layer].nbytes // layout.num_experts
-        with destination.shard(shard, self.plan.shards[shard], notes) as writer:
+        with destination.shard(shard, self.plan.shards[shard]) as writer:
             for index, expert in enumerate(rounded):
-                for name, tensor in self.dialect.expert_tensors(layout, index, expert.converted).items():
+                for name, tensor in self.dialect.expert_tensors(layout, index, expert).items():
                     writer.append(name, tensor)
-                meter.add(expert)
                 advance(bytes_per_expert)
-            notes["error"] = meter.relative_error
+
+    def _layouts(self, precision: Precision) -> list[LayerLayout]:
+        return [self.layers[name].layout for name in self.allocation.layers_in(precision)]
 
     def _finish(self, destination: Destination) -> None:
         """Writes all that is not weights, with config.json last."""
@@ -204,8 +226,12 @@ class Conversion:
         destination.write_json(INDEX, {"metadata": {"total_size": plan.result_bytes}, "weight_map": plan.weight_map})
         modules = Modules(
             kept=plan.kept,
-            converted=[layer.layout for layer in self.layers.values()],
-            skipped=self.skipped + [layout for side in plan.side_files for layout in side.layouts],
+            converted=self._layouts("fp4"),
+            skipped=self.skipped
+            + self._layouts("16-bit")
+            + [each for side in plan.side_files for each in side.layouts],
+            fp8_layers=self._layouts("fp8"),
+            fp8_linears=[name.removesuffix(".weight") for name in self.allocation.fp8_linears],
         )
         contents = Contents(
             format=self.settings.format,
@@ -220,7 +246,7 @@ class Conversion:
 
     def _describe_earlier(self, destination: Destination) -> Earlier:
         config = destination.config()
-        first_layer = next(iter(self.layers))
+        first_layer = self.allocation.layers_in("fp4")[0]
         activations = declaration_of(config, quantization_config(config)).scheme(first_layer).activations
         # The first release recorded no activations, and its folders stand unless others are asked for by name.
         if "activations" not in destination.identity and self.settings.asked_activations not in ("auto", activations):
@@ -244,20 +270,16 @@ class Conversion:
 
     def _summary(self, destination: Destination, earlier: Earlier | None) -> Summary:
         plan = self.plan
-        errors = {}
-        for layer, shard in plan.shard_of_layer.items():
-            notes = destination.finished(shard) or {}
-            errors[layer] = notes.get("error", math.nan)
         were_fp8 = all("weight" in parts and parts["weight"].dtype.is_floating_point for parts in plan.widened)
         return Summary(
             bytes_before=self.total_bytes,
             bytes_after=plan.result_bytes,
-            bytes_converted=sum(layer.nbytes for layer in self.layers.values()),
-            errors=errors,
+            bytes_converted=sum(self.layers[name].nbytes for name in self.allocation.layers_in("fp4")),
+            allocation=self.allocation,
             kept=plan.kept,
             widened=len(plan.widened),
             widened_from="FP8" if were_fp8 else "quantized",
-            text_notes=self.text_notes,
+            text_notes=self.text.notes,
             source_settings=self.source_settings,
             copied=sorted([*plan.copies, *(side.name for side in plan.side_files)]),
             left_behind=self.inventory.left_behind,
@@ -271,12 +293,13 @@ class Conversion:
         files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         settings = self.settings
         return {
-            "format_version": 1,
+            "format_version": 1 if settings.size is None else 2,  # 2 may hold FP8 too
             "source": hashlib.sha256(json.dumps([self.source.config, files], sort_keys=True).encode()).hexdigest(),
             "format": settings.format,
             "method": settings.method,
             "dialect": settings.dialect,
             "activations": settings.activations,
             "ignore": sorted(settings.ignore),
-            "calibration": None if self.windows is None else hashlib.sha256(self.windows.numpy().data).hexdigest(),
+            "calibration": self.text.identity,
+            "size": settings.size,
         }

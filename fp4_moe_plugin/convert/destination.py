@@ -10,17 +10,20 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from fp4_moe_kernels.formats.spec import round_up
 from fp4_moe_plugin.checkpoint.dialects.base import Json
 from fp4_moe_plugin.checkpoint.files import DTYPES, read_json
+from fp4_moe_plugin.convert.allocation import Allocation
 from fp4_moe_plugin.errors import InputError
 
 RECORD = "fp4_moe_conversion.json"
@@ -68,17 +71,14 @@ class ShardWriter:
 class Destination:
     """`was_whole` says that an earlier run came to its end. `replaced` are the shards that were damaged or lost."""
 
-    def __init__(self, folder: Path, identity: Json, shards: Collection[str]) -> None:
-        """identity: all that decides the result, which is the settings and a digest of the source.
-
-        shards: the names of the result's weight files.
-        """
+    def __init__(self, folder: Path, identity: Json) -> None:
+        """identity: all that decides the result, which is the settings and a digest of the source."""
         self.folder = folder
         self._record: Json = {"identity": identity, "shards": {}}
         self.was_whole = False
         self.replaced: list[str] = []
         if (folder / RECORD).exists():
-            self._resume(identity, shards)
+            self._resume(identity)
         elif found := sorted(path.name for path in folder.iterdir() if path.name not in _NOT_CONTENT):
             raise InputError(
                 f"{folder} is not empty (it holds {found[0]}), and holds no conversion to resume. Choose a new folder."
@@ -86,20 +86,35 @@ class Destination:
         else:
             self.write_json(RECORD, self._record)
 
-    def _resume(self, identity: Json, shards: Collection[str]) -> None:
+    def _resume(self, identity: Json) -> None:
         record = _read_record(self.folder / RECORD)
-        # A setting that an earlier release did not record is not compared.
-        changed = [key for key, value in identity.items() if record["identity"].get(key, value) != value]
-        if changed or not set(record["shards"]).issubset(shards):
-            raise InputError(
-                f"{self.folder} holds a conversion with another {changed[0] if changed else 'set of files'}. "
-                "Choose a new folder, or delete that one."
-            )
+        # Earlier releases had no --size. Any other setting that they did not record is not compared.
+        recorded = identity | {"size": None} | record["identity"]
+        if changed := [key for key, value in identity.items() if recorded[key] != value]:
+            raise self._holds_another("size" if "size" in changed else changed[0])
         self.was_whole = (self.folder / _CONFIG).exists() or (self.folder / _HELD_CONFIG).exists()
-        intact = {name: notes for name, notes in record["shards"].items() if self._is_intact(name, notes)}
-        written = shards if self.was_whole else record["shards"]
-        self.replaced = [name for name in written if name not in intact]
-        self._record = {"identity": record["identity"] if self.was_whole else identity, "shards": intact}
+        self._record = record if self.was_whole else record | {"identity": identity}
+
+    def _holds_another(self, what: str) -> InputError:
+        return InputError(
+            f"{self.folder} holds a conversion with another {what}. Choose a new folder, or delete that one."
+        )
+
+    def allocation(self, choose: Callable[[], Allocation]) -> Allocation:
+        """The first run's choice of precisions stands, since a later measurement could differ in its last bits."""
+        if "allocation" not in self._record:
+            self._record["allocation"] = asdict(choose())
+            self.write_json(RECORD, self._record)
+        return Allocation(**self._record["allocation"])
+
+    def check_shards(self, shards: Collection[str]) -> None:
+        """Finds which of the result's weight files an earlier run left intact. Call it before any is written."""
+        recorded = self._record["shards"]
+        if not set(recorded).issubset(shards):
+            raise self._holds_another("set of files")
+        intact = {name: notes for name, notes in recorded.items() if self._is_intact(name, notes)}
+        self.replaced = [name for name in (shards if self.was_whole else recorded) if name not in intact]
+        self._record["shards"] = intact
 
     def _is_intact(self, name: str, notes: Json) -> bool:
         path = self.folder / name
@@ -109,9 +124,9 @@ class Destination:
             return self.was_whole
         return _digest(path) == notes["sha256"]
 
-    def finished(self, shard: str) -> Json | None:
-        """The record's notes on a shard, if it is complete and unchanged since. Otherwise None."""
-        return self._record["shards"].get(shard)
+    def finished(self, shard: str) -> bool:
+        """Whether a shard is complete, and unchanged since."""
+        return shard in self._record["shards"]
 
     @property
     def identity(self) -> Json:
@@ -126,25 +141,25 @@ class Destination:
         return all("sha256" in notes for notes in self._record["shards"].values())
 
     @contextmanager
-    def shard(self, name: str, outline: Mapping[str, Tensor], notes: Json) -> Iterator[ShardWriter]:
-        """A writer for a new shard. `notes` go into the record once it is complete; the caller may add to them."""
-        with self._weight_file(name, notes) as file:
+    def shard(self, name: str, outline: Mapping[str, Tensor]) -> Iterator[ShardWriter]:
+        """A writer for a new shard, which goes into the record once it is complete."""
+        with self._weight_file(name) as file:
             writer = ShardWriter(file, outline)
             yield writer
             assert writer.is_whole
 
     def copy_weights(self, name: str, original: Path) -> None:
-        with original.open("rb") as content, self._weight_file(name, notes={}) as file:
+        with original.open("rb") as content, self._weight_file(name) as file:
             shutil.copyfileobj(content, file)
 
     @contextmanager
-    def _weight_file(self, name: str, notes: Json) -> Iterator[BinaryIO]:
+    def _weight_file(self, name: str) -> Iterator[BinaryIO]:
         if (self.folder / _CONFIG).exists():
             (self.folder / _CONFIG).replace(self.folder / _HELD_CONFIG)
         with self.new_file(name) as file:
             yield file
         path = self.folder / name
-        self._record["shards"][name] = notes | {"bytes": path.stat().st_size, "sha256": _digest(path)}
+        self._record["shards"][name] = {"bytes": path.stat().st_size, "sha256": _digest(path)}
         self.write_json(RECORD, self._record)
 
     def restore_config(self) -> None:
@@ -197,13 +212,16 @@ def _read_record(path: Path) -> Json:
     for notes in shards.values():
         if not isinstance(notes, dict) or "bytes" not in notes:
             raise damaged
-        if "layer" in notes and not isinstance(notes.get("error"), int | float):
-            raise damaged
+    if "allocation" in record:
+        try:
+            TypeAdapter(Allocation).validate_python(record["allocation"])
+        except ValidationError:
+            raise damaged from None
     return record
 
 
 @contextmanager
-def open_destination(folder: Path, source: Path, identity: Json, shards: Collection[str]) -> Iterator[Destination]:
+def open_destination(folder: Path, source: Path, identity: Json) -> Iterator[Destination]:
     if folder.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{folder} is inside the source, which is never changed. Choose a folder outside it.")
     if folder.exists() and not folder.is_dir():
@@ -215,6 +233,6 @@ def open_destination(folder: Path, source: Path, identity: Json, shards: Collect
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another conversion is writing to {folder}. Wait for it, or stop it.") from None
-        yield Destination(folder, identity, shards)
+        yield Destination(folder, identity)
     finally:
         os.close(handle)

@@ -1,4 +1,4 @@
-"""Copying the tensors that a conversion does not quantize. Each comes as an entry of `other_tensors`."""
+"""Copying the tensors that are not converted experts. Each comes as an entry of `other_tensors`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fp4_moe_kernels import Quantized
+from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint import encodings, validate
 from fp4_moe_plugin.checkpoint.dense import PLAIN, decode_stored, is_plain
+from fp4_moe_plugin.checkpoint.dialects.compressed_tensors import CompressedTensors
 from fp4_moe_plugin.checkpoint.encodings import Parts, ScaleBlock
 from fp4_moe_plugin.convert.destination import ShardWriter
+from fp4_moe_plugin.convert.rounded import matrix_outline
 from fp4_moe_plugin.errors import CheckpointError
+from fp4_moe_plugin.rounding.search import round_to_fp8
 
 _SHARD_BYTES = 2**31
 _PIECE_BYTES = 2**24
@@ -21,7 +26,7 @@ _OF_QUANTIZED_MATRICES = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_q
 def outline_of(name: str, parts: Parts) -> Tensor:
     """The tensor as the result will hold it, on the meta device.
 
-    Quantized matrices become BF16, so that the result needs only one quantization config.
+    Matrices that the source had quantized become BF16, since its quantization config is not carried over.
     """
     if is_plain(parts) and parts[PLAIN].dtype not in validate.FP8:
         return parts[PLAIN].outline()
@@ -42,18 +47,36 @@ def require_self_contained(names: Iterable[str]) -> None:
             )
 
 
-def into_shards(tensors: Mapping[str, Parts]) -> list[dict[str, Tensor]]:
-    """The outline of each shard, with the tensors in the order given."""
-    shards: list[dict[str, Tensor]] = []
+def into_shards(tensors: Mapping[str, Parts]) -> list[list[str]]:
+    """The names that each shard holds, in the order given."""
+    shards: list[list[str]] = []
     room = 0
     for name, parts in tensors.items():
-        outline = outline_of(name, parts)
-        if outline.nbytes > room or not shards:
-            shards.append({})
+        size = outline_of(name, parts).nbytes
+        if size > room or not shards:
+            shards.append([])
             room = _SHARD_BYTES
-        shards[-1][name] = outline
-        room -= outline.nbytes
+        shards[-1].append(name)
+        room -= size
     return shards
+
+
+def fp8_tensors(name: str, matrix: Quantized) -> dict[str, Tensor]:
+    """The tensors that stand for the matrix `name` in FP8."""
+    module = name.removesuffix(".weight")
+    return {f"{module}.{suffix}": tensor for suffix, tensor in CompressedTensors().matrix_tensors(matrix).items()}
+
+
+def outlines_of(name: str, parts: Parts, as_fp8: bool = False) -> dict[str, Tensor]:
+    """The result's tensors for this one of the source's, on the meta device."""
+    outline = outline_of(name, parts)
+    return fp8_tensors(name, matrix_outline(FORMATS["fp8"], *outline.shape)) if as_fp8 else {name: outline}
+
+
+def write_as_fp8(name: str, parts: Parts, block: ScaleBlock, writer: ShardWriter) -> None:
+    matrix = parts[PLAIN].read() if is_plain(parts) else decode_stored(name, parts, block)
+    for stored_name, tensor in fp8_tensors(name, round_to_fp8(matrix)).items():
+        writer.append(stored_name, tensor)
 
 
 def copy_tensor(

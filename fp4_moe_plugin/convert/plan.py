@@ -1,6 +1,6 @@
 """Which tensor goes in which file of the result. It is all settled before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -14,6 +14,12 @@ from fp4_moe_plugin.convert.inventory import Inventory
 from fp4_moe_plugin.convert.side_files import side_files
 
 Outline = dict[str, Tensor]  # a file's tensors by name, on the meta device
+_HEADER_BYTES = 96  # no less than a tensor's entry in a file's header takes, beside its name
+
+
+def bytes_in_a_file(outline: Outline) -> int:
+    """The most that these tensors add to a file."""
+    return sum(tensor.nbytes + len(name) + _HEADER_BYTES for name, tensor in outline.items())
 
 
 class FilePlan:
@@ -21,6 +27,7 @@ class FilePlan:
 
     others: the tensors outside the converted layers and the side files, as `other_tensors` gives them.
     shards: the outline of each shard, by file name. `other_shards` and `shard_of_layer` divide those names.
+    other_shards: by file name, the names of the `others` that each holds.
     indexed: the same, with the side files that the index lists.
     copies: the path in the source of each file that is copied as it is, by its name in the result.
     kept: the modules whose matrices are not converted.
@@ -33,8 +40,13 @@ class FilePlan:
         inventory: Inventory,
         converted: Mapping[str, StoredLayer],
         layer_outlines: Mapping[str, Outline],
+        fp8_linears: Collection[str] = (),
     ) -> None:
-        """converted, layer_outlines: the layers to convert and their tensors once converted, by layer name."""
+        """converted, layer_outlines: the layers to convert and their tensors once converted, by layer name.
+
+        fp8_linears: the names of those `others` that become FP8.
+        """
+        self.fp8_linears = set(fp8_linears)
         self.side_files = side_files(source, inventory, converted)
         in_side_files = {name for side in self.side_files if side.is_read for name in side.tensors}
         others = other_tensors(source, set(converted))
@@ -44,7 +56,7 @@ class FilePlan:
         if inventory.card is not None:
             self.copies[SOURCE_CARD] = source.folder / inventory.card
 
-        unconverted = list(self.others.items())
+        unconverted = [(name, parts) for name, parts in self.others.items() if name not in self.fp8_linears]
         for side in self.side_files:
             unconverted += side.tensors.items()
         passthrough.require_self_contained(name for name, _ in unconverted)
@@ -52,13 +64,19 @@ class FilePlan:
         self.kept = list(dict.fromkeys(name.removesuffix(".weight") for name in matrices))
         self.widened = [parts for _, parts in unconverted if not is_plain(parts)]
 
-        other_outlines = passthrough.into_shards(self.others)
-        outlines = [*other_outlines, *layer_outlines.values()]
+        other_names = passthrough.into_shards(self.others)
+        outlines = [*map(self._outline_of, other_names), *layer_outlines.values()]
         names = [f"model-{number:05}-of-{len(outlines):05}.safetensors" for number in range(1, len(outlines) + 1)]
         self.shards = dict(zip(names, outlines, strict=True))
-        self.other_shards = names[: len(other_outlines)]
-        self.shard_of_layer = dict(zip(layer_outlines, names[len(other_outlines) :], strict=True))
+        self.other_shards = dict(zip(names, other_names, strict=False))
+        self.shard_of_layer = dict(zip(layer_outlines, names[len(other_names) :], strict=True))
         self.indexed = self.shards | {side.name: side.outline for side in self.side_files if side.is_read}
+
+    def _outline_of(self, names: list[str]) -> Outline:
+        outline: Outline = {}
+        for name in names:
+            outline |= passthrough.outlines_of(name, self.others[name], as_fp8=name in self.fp8_linears)
+        return outline
 
     @property
     def weight_files(self) -> list[str]:

@@ -1,6 +1,5 @@
 """The summary that ends a conversion."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,12 +8,16 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from fp4_moe_plugin.checkpoint.dialects.base import Json
+from fp4_moe_plugin.checkpoint.dialects.base import Json, layer_key
+from fp4_moe_plugin.convert.allocation import Allocation, Precision
 from fp4_moe_plugin.convert.declarations import SourceSettings
 from fp4_moe_plugin.convert.settings import Settings
 
 _MOST_LISTED = 20  # files of one folder
 _MEASURED = "on Granite 3.1 1B, KL 0.117 against 0.061"  # docs/evaluating.md
+_WHAT_GPTQ_GAINS = (
+    "--method gptq would about halve the error (as on Granite 3.1 1B). It needs no text, but takes many times as long."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Summary:
     bytes_before: int
     bytes_after: int
     bytes_converted: int
-    errors: dict[str, float]  # RMS error over RMS weight, by layer
+    allocation: Allocation
     kept: list[str]  # modules whose matrices are not quantized
     widened: int  # those among them that the source had quantized, now BF16
     widened_from: str
@@ -59,15 +62,16 @@ def summary_lines(summary: Summary, settings: Settings) -> Iterator[str]:
     share = summary.bytes_converted / summary.bytes_before
     yield f"Size: {decimal(summary.bytes_before)} before, {decimal(summary.bytes_after)} after."
     yield f"Converted {share:.1%} of the bytes to {settings.format} with {settings.method}, as {settings.dialect}."
+    if settings.size is not None:
+        yield from _allocation_lines(summary.allocation, settings)
+    if settings.method != "gptq":
+        yield _WHAT_GPTQ_GAINS
     yield _activations_line(settings)
     if summary.text_notes:
         yield f"Calibration: {' '.join(summary.text_notes)}"
-    yield "Error by layer (RMS error over RMS weight, on a sample of rows):"
-    width = max(map(len, summary.errors))
-    yield from (f"  {layer:{width}}  {error:6.2%}" for layer, error in summary.errors.items())
+    yield "To see what was lost, and where: fp4-moe eval DEST --reference SOURCE --text FILE --by-layer"
     yield "Left unquantized (config.json lists each):"
-    kinds = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in summary.kept)
-    yield from (f"  {name}  ({count})" if count > 1 else f"  {name}" for name, count in sorted(kinds.items()))
+    yield from _kinds_of(summary.kept)
     if summary.widened:
         yield f"{summary.widened} of those were {summary.widened_from} and are now BF16."
     if summary.source_settings.carried:
@@ -78,6 +82,22 @@ def summary_lines(summary: Summary, settings: Settings) -> Iterator[str]:
     if summary.left_behind:
         yield "Left behind (copy by hand any that you want):"
         yield from _left_behind_lines(summary.left_behind)
+
+
+def _kinds_of(modules: list[str]) -> Iterator[str]:
+    """One line for all modules that differ only in a number."""
+    kinds = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in modules)
+    yield from (f"  {name}  ({count})" if count > 1 else f"  {name}" for name, count in sorted(kinds.items()))
+
+
+def _allocation_lines(allocation: Allocation, settings: Settings) -> Iterator[str]:
+    names: dict[Precision, str] = {"fp4": settings.format, "fp8": "FP8, with FP8 activations", "16-bit": "16 bits"}
+    for precision, name in names.items():
+        if keys := [layer_key(layer) for layer in allocation.layers_in(precision)]:
+            yield f"Layers with experts in {name}: {', '.join(str(key.number) for key in keys if key)}."
+    if allocation.fp8_linears:
+        yield "Other weights in FP8:"
+        yield from _kinds_of([name.removesuffix(".weight") for name in allocation.fp8_linears])
 
 
 def summary_json(summary: Summary, settings: Settings) -> Json:
@@ -91,7 +111,8 @@ def summary_json(summary: Summary, settings: Settings) -> Json:
         "bytes_before": summary.bytes_before,
         "bytes_after": summary.bytes_after,
         "bytes_converted": summary.bytes_converted,
-        "errors": {layer: error if math.isfinite(error) else None for layer, error in summary.errors.items()},
+        "experts": summary.allocation.experts,
+        "fp8_linears": [name.removesuffix(".weight") for name in summary.allocation.fp8_linears],
         "unquantized": summary.kept,
         "widened": summary.widened,
         "calibration": summary.text_notes,

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4_moe_kernels.formats.spec import FORMATS
+from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.checkpoint.patterns import matches
+from fp4_moe_plugin.convert.allocation import Precision
 from fp4_moe_plugin.errors import InputError
+from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Settings:
     """The options of `fp4-moe convert`.
 
     asked_activations: the format that the user chose for the experts' inputs, or "auto".
+    size: the most bytes that the result's weight files may have, or None to make every layer of experts FP4.
     """
 
     format: str
@@ -24,12 +27,15 @@ class Settings:
     calibration_tokens: int = 0
     text_fields: tuple[str, ...] = ()
     asked_activations: str = "auto"
+    size: int | None = None
 
     def __post_init__(self) -> None:
         if self.dialect == "modelopt" and self.format != "nvfp4":
             raise InputError("The modelopt dialect holds NVFP4 only. Use --format nvfp4, or leave out --dialect.")
-        if self.method == "gptq" and self.calibration is None:
-            raise InputError("--method gptq needs text. Give --calibration FILE, or use --method search.")
+        if self.size is not None and self.dialect != "compressed-tensors":
+            raise InputError(
+                f"--size mixes formats, which the {self.dialect} dialect is not written with. Drop one of them."
+            )
         if self.text_fields and self.calibration is None:
             raise InputError("--text-field chooses among the fields of a text file. Give --calibration FILE too.")
         if self.activations not in FORMATS:
@@ -39,7 +45,7 @@ class Settings:
             )
         if self.activations == "nvfp4_static" and not self.has_input_scales:
             raise InputError("nvfp4_static needs input scales. Give --calibration FILE, with --format nvfp4.")
-        if self.calibration is not None and self.method != "gptq" and not self.has_input_scales:
+        if self.calibration is not None and not self.runs_the_model and self.size is None:
             raise InputError(
                 f"{self.method} to {self.format} with {self.activations} activations has no use for text. "
                 "Leave out --calibration, or use --method gptq."
@@ -51,6 +57,15 @@ class Settings:
         if self.asked_activations != "auto":
             return self.asked_activations
         return "nvfp4" if self.calibration is not None and self.format == "nvfp4" else "bf16"
+
+    def format_of(self, precision: Precision) -> Format:
+        """What weights of this precision are rounded with."""
+        return FORMATS["fp8"] if precision == "fp8" else ROUNDING_FORMATS[self.format]
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether rounding needs the inputs of the layers."""
+        return self.method == "gptq" or self.has_input_scales
 
     @property
     def has_input_scales(self) -> bool:

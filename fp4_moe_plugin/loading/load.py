@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from fp4_moe_kernels import Activation, Fp4Experts, Usage
+from fp4_moe_kernels import Activation, ExpertWeights, Fp4Experts, Usage
 from fp4_moe_plugin.checkpoint.config import (
     Declaration,
     declaration_of,
@@ -78,6 +78,12 @@ def build_experts(
         batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
     )
     return build_layer(_collect(checkpoint, declaration, layer, device), options, settings).experts
+
+
+def read_weights(checkpoint: Checkpoint, layer: StoredLayer, device: torch.device) -> ExpertWeights:
+    """The FP4 weights that `build_experts` would run."""
+    declaration = declaration_of(checkpoint.config, checkpoint.quantization)
+    return _collect(checkpoint, declaration, layer, device).finish(static=False, bias_dtype=None)
 
 
 def check_experts(checkpoint: Checkpoint, declaration: Declaration, layer: StoredLayer) -> Collector:

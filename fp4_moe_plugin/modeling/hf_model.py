@@ -1,7 +1,7 @@
 """A checkpoint as a Transformers model whose experts the caller supplies. No code of the checkpoint's is run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from safetensors.torch import load_file
@@ -18,17 +18,27 @@ from fp4_moe_plugin.errors import CheckpointError
 from fp4_moe_plugin.modeling.skeleton import UnknownModel, class_and_config
 
 
+class Hollow(NamedTuple):
+    """A model with an empty slot in place of each layer's experts.
+
+    slots: each with its stored layer.
+    stored_names: by the name of each of the model's parameters, the checkpoint's name for it. A parameter that
+        Transformers put together from several tensors, or cast, is not there.
+    """
+
+    model: Any
+    slots: list[tuple[ExpertsSlot, StoredLayer]]
+    stored_names: dict[str, str]
+
+
 def load_whole(checkpoint: Checkpoint) -> Any:
     """An unquantized model, as Transformers itself runs it."""
     _audited_layers(checkpoint)
     return _from_pretrained(checkpoint, checkpoint.folder, use_safetensors=True)
 
 
-def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[ExpertsSlot, StoredLayer]]]:
-    """The model with an empty slot in place of each layer's experts, and each slot with its stored layer.
-
-    Tensors that are not quantized stay mapped from their files.
-    """
+def load_without_experts(checkpoint: Checkpoint) -> Hollow:
+    """Tensors that are not quantized stay mapped from their files."""
     layers = {layer.layout.name: layer for layer in _audited_layers(checkpoint)}
     mapped: dict[Path, dict[str, Tensor]] = {}
     state = {}
@@ -46,7 +56,26 @@ def load_without_experts(checkpoint: Checkpoint) -> tuple[Any, list[tuple[Expert
     slots = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsSlot)}
     if lacking := [name for name in slots if layer_key(name) not in by_key]:
         raise CheckpointError(f"The checkpoint has no tensors for {lacking[0]}. Download or convert the model again.")
-    return model, [(slot, by_key[layer_key(name)]) for name, slot in slots.items()]
+    name_at = {_place(tensor): name for name, tensor in state.items()}
+    parameters = model.named_parameters(remove_duplicate=False)
+    stored_names = {name: name_at[_place(tensor)] for name, tensor in parameters if _place(tensor) in name_at}
+    return Hollow(model, [(slot, by_key[layer_key(name)]) for name, slot in slots.items()], stored_names)
+
+
+def head_of(model: Any) -> Any:
+    """The layer that gives the logits."""
+    head = model.get_output_embeddings()
+    if head is None:
+        raise CheckpointError(
+            f"{type(model).__name__} predicts no tokens, so it can neither write text nor be measured on any. "
+            "Convert it without --size, and give gptq its text with --calibration."
+        )
+    return head
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for two tensors only if they are the same view of the same memory."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _audited_layers(checkpoint: Checkpoint) -> list[StoredLayer]:

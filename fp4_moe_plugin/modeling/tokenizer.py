@@ -86,6 +86,14 @@ class Tokenizer:
         """Ids [windows, tokens], with `prefix` put before each window, as the tokenizer would begin a text."""
         return torch.cat([windows.new_tensor(self.prefix).expand(len(windows), -1), windows], dim=1)
 
+    def question(self, prompt: str) -> list[int]:
+        """The ids after which the model would begin to answer: through its chat template, if it has one."""
+        rendered = self._in_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        return self.prefix + self._tokenizer(rendered or f"{prompt}\n\n", add_special_tokens=False).input_ids
+
+    def decode(self, ids: Tensor) -> str:
+        return self._tokenizer.decode(ids.reshape(-1).tolist())
+
     def agrees_with(self, other: "Tokenizer", ids: Tensor) -> bool:
         """Whether both mean the same by these tokens, and give the same id to each token that both have."""
         ours = self._tokenizer.get_vocab()
@@ -126,19 +134,25 @@ class Tokenizer:
     def _render(self, chat: Chat) -> str:
         """The chat through the model's template. What that leaves out, such as earlier reasoning, follows as text."""
         texts = self._escaped(chat.texts)
+        rendered = self._in_template(self._escaped(chat.messages))
+        if rendered is None:
+            return "\n".join(texts)
+        unshown = [text for text in texts if text.strip() not in rendered]
+        return "\n".join([rendered, *unshown])
+
+    def _in_template(self, messages: list[Any], **options: bool) -> str | None:
+        """None if there is no template, or it refuses these messages."""
+        if not self._tokenizer.chat_template:
+            return None
         try:
             template = _FIXED_DATE + self._tokenizer.get_chat_template()
-            messages = self._escaped(chat.messages)
-            rendered = self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+            rendered = self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
             rendered.encode()  # raises at half of a character
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             reason = str(error).partition("\n")[0]
             self._note(f"Chats that the chat template refuses ({reason}) were read as plain text.")
-            return "\n".join(texts)
-        if self.prefix:  # each window gets one anyway
-            rendered = rendered.removeprefix(self._tokenizer.bos_token)
-        unshown = [text for text in texts if text.strip() not in rendered]
-        return "\n".join([rendered, *unshown])
+            return None
+        return rendered.removeprefix(self._tokenizer.bos_token) if self.prefix else rendered  # each window gets one
 
     def _escaped(self, value: Any) -> Any:
         """A copy with a zero-width space in each name of a special token, which the tokenizer then takes for text."""

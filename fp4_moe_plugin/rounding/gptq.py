@@ -1,70 +1,86 @@
-"""GPTQ with a search for each block's scale: each column's rounding error is made up by the columns after it."""
+"""GPTQ with a search for each block's scale: each rounding error is made up for by the weights that are rounded later.
+
+For the error E of a matrix [outputs, inputs], it lowers `trace(M E H E^T)`. H is the second moment of the inputs.
+M says how much errors in the outputs matter. Inside this file a matrix is [inputs, outputs].
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4_moe_kernels.formats.codes import E2M1, pack_nibbles
-from fp4_moe_kernels.formats.rows import block_scales, element_multipliers
+from fp4_moe_kernels import Quantized
 from fp4_moe_kernels.formats.spec import Format
-from fp4_moe_plugin.rounding.search import candidate_scales
+from fp4_moe_plugin.rounding.grids import Grid
+from fp4_moe_plugin.rounding.panels import Rounded, round_panel
 
 _REVISIONS = 2
+_ROW_GROUPS = 8  # that make up for one another's errors
+_PANEL = 128  # columns whose share of all other errors is taken in one product
 
 
-def gptq(weights: Tensor, hessians: Tensor, format: Format, global_scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Quantizes a batch of matrices.
+class _Plan(NamedTuple):
+    """How one pass rounds each block of columns.
 
-    weights: floats [matrices, outputs, inputs].
-    hessians: positive definite FP32 [matrices, inputs, inputs], the second moments of the inputs.
-    global_scales: FP32 [matrices] for NVFP4, and None for MXFP4.
+    feedback: [matrices, inputs, inputs]. A block aims at its weights, plus its rows of this times the errors so far.
+    factors: lower triangular [matrices, blocks, block, block]. The loss is `|factor @ (aim - rounded)|^2`.
+    """
 
-    Returns uint8 codes [matrices, outputs, inputs / 2] and uint8 scales [matrices, outputs, inputs / block].
+    feedback: Tensor
+    factors: Tensor
+
+
+def gptq(weights: Tensor, hessians: Tensor, format: Format, metrics: Tensor) -> list[Quantized]:
+    """Quantizes each of a batch of matrices, to FP4 or to FP8.
+
+    weights: floats [matrices, outputs, inputs]. Both sides are multiples of 16.
+    hessians: H, positive definite FP32 [matrices, inputs, inputs].
+    metrics: M, positive definite FP32 [matrices, outputs, outputs], or one for all.
     """
     count, outputs, inputs = weights.shape
-    order = _column_order(hessians.diagonal(dim1=1, dim2=2), format.block)
     batch = torch.arange(count, device=weights.device)[:, None]
-    # From here on, a matrix is [inputs, outputs], with its inputs in the order in which they are rounded.
-    columns = weights.mT[batch, order].float()
-    hessians = hessians[batch[..., None], order[:, :, None], order[:, None, :]]
-    spread = _error_spread(hessians)
+    grid = Grid.of(weights, format)
+    order = _rounding_order(hessians, grid.block)
+    hessians = _reordered(hessians, order)
+    plans = [_first_plan(hessians, grid.block), *[_revising_plan(hessians, grid.block)] * _REVISIONS]
+    row_order = _rounding_order(metrics, block=1)
+    group = _group_size(outputs)
+    row_feedback = _first_plan(_reordered(metrics, row_order), group).feedback
+
+    columns = weights[batch, row_order].mT.contiguous()[batch, order].float()
+    units = grid.units[batch, row_order][:, None]
+    values = torch.empty_like(columns)
     errors = torch.empty_like(columns)
-    rounded = torch.empty_like(columns)
-    scales = columns.new_empty(count, inputs // format.block, outputs, dtype=torch.uint8)
-    multipliers = torch.empty_like(scales, dtype=torch.float32)
-    if global_scales is not None:
-        global_scales = global_scales[:, None]
-    for index, start in enumerate(range(0, inputs, format.block)):
-        block = slice(start, start + format.block)
-        # The block's weights, changed to make up for the errors of all earlier blocks.
-        wanted = torch.baddbmm(columns[:, block], spread[:, block, :start], errors[:, :start], alpha=-1)
-        block_spread = spread[:, block, block]
-        scales[:, index] = _best_scales(wanted, block_spread, format, global_scales)
-        multipliers[:, index] = element_multipliers(scales[:, index], format, global_scales)
-        rounded[:, block], errors[:, block] = _round_block(wanted, block_spread, multipliers[:, index])
-    for _ in range(_REVISIONS):
-        _revise(rounded, columns, hessians, multipliers)
-    codes = pack_nibbles(E2M1.encode(rounded)[batch, order.argsort()].mT)
-    block_order = order[:, :: format.block]
-    return codes.contiguous(), scales[batch, block_order.argsort()].mT.contiguous()
+    scales = columns.new_empty(count, inputs // grid.block, outputs, dtype=torch.int32)
+    for start in range(0, outputs, group):
+        rows = slice(start, start + group)
+        aim = columns[:, :, rows] + errors[:, :, :start] @ row_feedback[:, rows, :start].mT
+        values[:, :, rows], scales[:, :, rows] = _round_rows(aim / units[:, :, rows], plans, grid)
+        errors[:, :, rows] = columns[:, :, rows] - values[:, :, rows] * units[:, :, rows]
+
+    def restored(tensor: Tensor, its_order: Tensor) -> Tensor:
+        return tensor[batch, its_order.argsort()].mT.contiguous()[batch, row_order.argsort()]
+
+    matrices = zip(restored(values, order), restored(scales, order[:, :: grid.block]), strict=True)
+    return [grid.encode(index, *matrix) for index, matrix in enumerate(matrices)]
 
 
-def _best_scales(wanted: Tensor, spread: Tensor, format: Format, global_scales: Tensor | None) -> Tensor:
-    """uint8 [matrices, outputs]: the scale codes with the least loss, once the block has made up for its own errors.
-
-    wanted: [matrices, block, outputs]. spread: [matrices, block, block]. global_scales: [matrices, 1] or None.
-    """
-    candidates = candidate_scales(block_scales(wanted.abs().amax(1), format, global_scales), format)
-    repeated = wanted.repeat_interleave(candidates.shape[2], dim=2)
-    _, errors = _round_block(repeated, spread, element_multipliers(candidates.flatten(1), format, global_scales))
-    losses = errors.square_().sum(1).view(candidates.shape)
-    return candidates.gather(2, losses.argmin(2, keepdim=True))[..., 0]
+def _reordered(moments: Tensor, order: Tensor) -> Tensor:
+    batch = torch.arange(len(moments), device=moments.device)[:, None]
+    return moments.gather(2, order[:, None].expand_as(moments))[batch, order]
 
 
-def _column_order(energies: Tensor, block: int) -> Tensor:
-    """int64 [matrices, inputs]: the order in which to round the columns, given each one's mean square input.
+def _group_size(outputs: int) -> int:
+    """A multiple of 16 that divides `outputs`, and gives at least `_ROW_GROUPS` groups if any does."""
+    return max(size for size in range(16, max(16, outputs // _ROW_GROUPS) + 1, 16) if outputs % size == 0)
+
+
+def _rounding_order(moments: Tensor, block: int) -> Tensor:
+    """int64 [matrices, width]: the order in which to round the columns, given H, or the rows, given M.
 
     Blocks stay whole. They, and the columns in each, go by falling energy, since nothing makes up for the last ones.
     """
+    energies = moments.diagonal(dim1=1, dim2=2)
     blocks = energies.unflatten(1, (-1, block))
     within = blocks.argsort(dim=2, descending=True, stable=True)
     columns = within + block * torch.arange(blocks.shape[1], device=energies.device)[:, None]
@@ -72,51 +88,53 @@ def _column_order(energies: Tensor, block: int) -> Tensor:
     return columns.gather(1, ranking[..., None].expand_as(columns)).flatten(1)
 
 
-def _error_spread(hessians: Tensor) -> Tensor:
-    """The lower Cholesky factor of each inverse. Its column j spreads column j's error over the later columns."""
-    upper = torch.linalg.cholesky(hessians.flip(1, 2)).flip(1, 2)
-    identity = torch.eye(hessians.shape[1], dtype=hessians.dtype, device=hessians.device)
-    return torch.linalg.solve_triangular(upper, identity, upper=True).mT.contiguous()
+def _lower_factor(hessians: Tensor) -> Tensor:
+    """The lower triangular L for which `L^T L` is each Hessian: row j of `L @ errors` has no later column's error."""
+    return torch.linalg.cholesky(hessians.flip(-2, -1), upper=True).flip(-2, -1)
 
 
-def _round_block(wanted: Tensor, spread: Tensor, multipliers: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds a block's columns in turn.
+def _diagonal_blocks(matrices: Tensor, block: int) -> Tensor:
+    """A view [matrices, blocks, block, block]."""
+    return matrices.unflatten(2, (-1, block)).unflatten(1, (-1, block)).diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2)
 
-    wanted: [matrices, block, n]. spread: [matrices, block, block]. multipliers: [matrices, n].
-    Returns E2M1 values, and errors whose squares add up to the loss. Both are FP32 in the shape of `wanted`.
+
+def _feedback(couplings: Tensor, block: int) -> Tensor:
+    """Each block of rows, divided by its own diagonal block, which then becomes zero."""
+    inverses = torch.linalg.inv(_diagonal_blocks(couplings, block))
+    feedback = (inverses @ couplings.unflatten(1, (-1, block))).flatten(1, 2)
+    _diagonal_blocks(feedback, block).zero_()
+    return feedback
+
+
+def _first_plan(hessians: Tensor, block: int) -> _Plan:
+    """Each block makes up for the earlier ones, and counts on the later ones to make up for it."""
+    factor = _lower_factor(hessians)
+    return _Plan(_feedback(factor, block), _diagonal_blocks(factor, block).clone())
+
+
+def _revising_plan(hessians: Tensor, block: int) -> _Plan:
+    """Each block makes up for all the others, as they stand."""
+    return _Plan(_feedback(hessians, block), _lower_factor(_diagonal_blocks(hessians, block)))
+
+
+def _round_rows(weights: Tensor, plans: list[_Plan], grid: Grid) -> Rounded:
+    """weights: [matrices, inputs, some rows].
+
+    Each plan after the first rounds a block again, with a new scale, and keeps that only where the loss falls.
     """
-    steps = _steps(multipliers)
-    rounded = torch.empty_like(wanted)
-    errors = torch.empty_like(wanted)
-    for j in range(wanted.shape[1]):
-        column = torch.baddbmm(wanted[:, j : j + 1], spread[:, j : j + 1, :j], errors[:, :j], alpha=-1)[:, 0]
-        rounded[:, j] = E2M1.round(column * multipliers)
-        missing = column.addcmul_(rounded[:, j], steps, value=-1)  # column - rounded * steps
-        torch.div(missing, spread[:, j, j, None], out=errors[:, j])
-    return rounded, errors
-
-
-def _revise(rounded: Tensor, columns: Tensor, hessians: Tensor, multipliers: Tensor) -> None:
-    """Rounds each column again, in place, now that all the others' errors are known. No step raises the loss.
-
-    rounded, columns: E2M1 values and the weights, [matrices, inputs, outputs].
-    multipliers: [matrices, inputs / block, outputs].
-    """
-    steps = _steps(multipliers)
-    size = columns.shape[1] // multipliers.shape[1]
-    missing = columns - rounded * steps.repeat_interleave(size, dim=1)
-    for index, start in enumerate(range(0, columns.shape[1], size)):
-        rows = hessians[:, start : start + size]
-        gradients = rows @ missing
-        for j in range(start, start + size):
-            shortfall = gradients[:, j - start] / hessians[:, j, j, None]
-            values = E2M1.round(torch.addcmul(rounded[:, j], shortfall, multipliers[:, index]))
-            change = (values - rounded[:, j]).mul_(steps[:, index])
-            rounded[:, j] = values
-            missing[:, j] -= change
-            gradients.addcmul_(rows[:, :, j, None], change[:, None], value=-1)
-
-
-def _steps(multipliers: Tensor) -> Tensor:
-    """The weight that an E2M1 value of 1 stands for: 1 / multiplier, or 0 in a block whose scale is 0."""
-    return multipliers.reciprocal().masked_fill_(multipliers == 0, 0.0)
+    count, inputs, num_rows = weights.shape
+    values = weights.clone()
+    errors = torch.zeros_like(weights)
+    scales = weights.new_zeros(count, inputs // grid.block, num_rows, dtype=torch.int32)
+    for plan in plans:
+        revises = plan is not plans[0]
+        for start in range(0, inputs, _PANEL):
+            panel = slice(start, start + _PANEL)
+            blocks = slice(start // grid.block, panel.stop // grid.block)
+            known = slice(inputs if revises else start)
+            aims = torch.baddbmm(weights[:, panel], plan.feedback[:, panel, known], errors[:, known])
+            old = Rounded(values[:, panel], scales[:, blocks])
+            new = round_panel(aims, plan.feedback[:, panel, panel], plan.factors[:, blocks], grid, old, revises)
+            values[:, panel], scales[:, blocks] = new
+            errors[:, panel] = weights[:, panel] - new.values
+    return Rounded(values, scales)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from fp4_moe_kernels.formats.codes import E2M1, pack_nibbles
-from fp4_moe_kernels.formats.rows import Quantized, block_scales, element_multipliers
+from fp4_moe_kernels.formats.rows import Quantized, block_scales, element_multipliers, quantize_torch
 from fp4_moe_kernels.formats.spec import NVFP4_RANGE, Format, get_format
 
 # What weights are rounded with, by the name of the format that they get: NVFP4 has one global scale for a matrix.
@@ -18,7 +18,7 @@ ROUNDING_FORMATS = {"nvfp4": get_format("nvfp4_static"), "mxfp4": get_format("mx
 # a full search does. Its top is twice that scale, so the largest block gets 256 and not 448.
 _OFFSETS = {"e4m3": range(-4, 9), "e8m0": range(-1, 2)}
 _SEARCH_RANGE = get_format("nvfp4", "search").row_range
-_LARGEST_SCALE_CODE = {"e4m3": 0x7E, "e8m0": 0xFD}
+LARGEST_SCALE_CODE = {"e4m3": 0x7E, "e8m0": 0xFD}
 _CANDIDATE_BITS = 4  # a block has at most 16 candidates
 _LEVELS_PER_UNIT = 40  # of the error table; a code step is 20 to 80 levels
 _LEVELS = 10 * _LEVELS_PER_UNIT  # a subnormal scale can leave values of up to 9
@@ -43,14 +43,14 @@ def largest_magnitude(matrix: Tensor) -> float:
     return max(-low.item(), high.item())
 
 
-def candidate_scales(nearest: Tensor, format: Format) -> Tensor:
+def _candidate_scales(nearest: Tensor, format: Format) -> Tensor:
     """The scale codes to try around each of the uint8 codes `nearest` [...], as uint8 [..., candidates]."""
     offsets = torch.tensor(_OFFSETS[format.scale], dtype=torch.int16, device=nearest.device)
     return _clamp_codes(nearest[..., None] + offsets, format)
 
 
 def _clamp_codes(codes: Tensor, format: Format) -> Tensor:
-    return codes.clamp_(0, _LARGEST_SCALE_CODE[format.scale]).to(torch.uint8)
+    return codes.clamp_(0, LARGEST_SCALE_CODE[format.scale]).to(torch.uint8)
 
 
 def round_matrix(
@@ -119,7 +119,7 @@ def _error_table(format: Format, device: torch.device) -> Tensor:
     """
     nearest = torch.arange(0x7F) if format.scale == "e4m3" else torch.tensor([127])
     nearest = nearest.to(device, torch.uint8)
-    ratios = format.decode_scales(candidate_scales(nearest, format)) / format.decode_scales(nearest)[:, None]
+    ratios = format.decode_scales(_candidate_scales(nearest, format)) / format.decode_scales(nearest)[:, None]
     ratios = ratios.nan_to_num(1.0, 1e9).clamp(min=1e-9)[:, None, :]
     values = ((torch.arange(_LEVELS, dtype=torch.float32, device=device) + 0.5) / _LEVELS_PER_UNIT)[:, None]
     errors = (E2M1.round(values / ratios) * ratios - values).square().flatten(0, 1)
@@ -144,8 +144,15 @@ def _guess_input_energy(gate: Tensor, up: Tensor) -> Tensor:
     return (ratios / ratios.median()).nan_to_num(1.0).clamp(1, 5).square()
 
 
+def round_to_fp8(matrix: Tensor) -> Quantized:
+    """Floats [outputs, inputs] to the nearest E4M3 values, with a scale for each row."""
+    return quantize_torch(matrix, get_format("fp8"), global_scale=None)
+
+
 def round_expert(matrices: dict[str, Tensor], format: Format, searches: bool) -> dict[str, Quantized]:
     """Quantizes an expert's matrices, given by projection in the order gate (if it has one), up, down."""
+    if format.name == "fp8":
+        return {projection: round_to_fp8(matrix) for projection, matrix in matrices.items()}
     *gate_up, down = matrices.values()
     rounded = round_group(gate_up, format, searches) + round_group([down], format, searches)
     return dict(zip(matrices, rounded, strict=True))

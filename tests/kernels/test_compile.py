@@ -55,10 +55,10 @@ def gemms_of(compiler, case, batches=None):
     [
         Case("sm_90", **QWEN, activations="fp8"),
         pytest.param(Case("sm_90", **QWEN, activations="nvfp4"), marks=pytest.mark.slow),
-        Case("sm_90", **QWEN, activations="bf16", dtype=torch.float16),
+        pytest.param(Case("sm_90", **QWEN, activations="bf16", dtype=torch.float16), marks=pytest.mark.slow),
         Case("sm_90", **GPT_OSS, activations="bf16"),
         pytest.param(Case("sm_90", **GPT_OSS, activations="fp8", ranks=2, exchange=True), marks=pytest.mark.slow),
-        Case("sm_90", **MIXTRAL, activations="fp8"),
+        pytest.param(Case("sm_90", **MIXTRAL, activations="fp8"), marks=pytest.mark.slow),
         *(
             pytest.param(Case("sm_90", **shape, activations=activations, dtype=dtype), marks=pytest.mark.slow)
             for shape in (MIXTRAL, GPT_OSS, NEMOTRON)
@@ -202,7 +202,7 @@ def test_every_gfx950_tile_uses_the_scaled_instruction(compiler, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("sm_80", **QWEN, activations="nvfp4:search", gemm="portable"),
+        pytest.param(Case("sm_80", **QWEN, activations="nvfp4:search", gemm="portable"), marks=pytest.mark.slow),
         pytest.param(Case("sm_86", **GPT_OSS, activations="fp8", dtype=torch.float16), marks=pytest.mark.slow),
         Case("sm_90", **QWEN, activations="fp8", gemm="portable"),
         pytest.param(Case("sm_100", **GPT_OSS, activations="bf16", gemm="portable"), marks=pytest.mark.slow),

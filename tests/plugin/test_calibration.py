@@ -9,12 +9,18 @@ from torch.nn.functional import silu
 
 from fp4_moe_kernels import SWIGLU
 from fp4_moe_plugin import load_experts
-from fp4_moe_plugin.checkpoint.dense import DenseExperts
+from fp4_moe_plugin.checkpoint.dense import DenseExperts, Expert
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
-from fp4_moe_plugin.convert.calibration import LayerInputs, round_with_gptq
+from fp4_moe_plugin.convert import calibration, solving
+from fp4_moe_plugin.convert import text as text_module
+from fp4_moe_plugin.convert.own_text import write_text
+from fp4_moe_plugin.convert.prompts import prompts
+from fp4_moe_plugin.modeling.dense_moe import expert_rows
+from fp4_moe_plugin.modeling.tokenizer import Tokenizer
 from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_expert
 from support.checkpoints import load
+from support.families import make_family
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +52,17 @@ def planes(count):
     return torch.randn(count, 4096, 2, generator=generator) @ torch.randn(count, 2, 128, generator=generator)
 
 
+def solved(source, x, ids, weights, gradient=None):
+    """Expert 1 of the first layer, and what GPTQ makes of it after it has seen `x`."""
+    experts = DenseExperts(find_layers(Checkpoint(source))[0], None)
+    _, inputs = calibration.run_layer(experts, SWIGLU, x, weights[:, None], ids[:, None])
+    return experts.read(1), list(solving.round_with_gptq(inputs, ROUNDING_FORMATS["nvfp4"], gradient))[1]
+
+
 def gptq_over_search(source, x, ids, weights, rows):
     """By projection, the ratio of their errors on `rows` for expert 1, after GPTQ has seen `x`."""
-    experts, format = DenseExperts(find_layers(Checkpoint(source))[0], None), ROUNDING_FORMATS["nvfp4"]
-    inputs = LayerInputs(experts, SWIGLU, x, weights[:, None], ids[:, None], largest_input=1, largest_down_input=1)
-    matrices, converted = list(round_with_gptq(inputs, format))[1]
-    searched = round_expert(matrices, format, searches=True)
+    (matrices, _), converted = solved(source, x, ids, weights)
+    searched = round_expert(matrices, ROUNDING_FORMATS["nvfp4"], searches=True)
     hidden = silu(rows @ matrices["gate"].float().T) * (rows @ matrices["up"].float().T)
 
     def error(rounded, name):
@@ -63,7 +74,7 @@ def gptq_over_search(source, x, ids, weights, rows):
 def test_each_gemm_is_rounded_for_its_own_experts_inputs(source):
     x, ids = planes(8), torch.arange(8).repeat_interleave(4096)
     ratios = gptq_over_search(source, x.flatten(0, 1), ids, torch.ones(len(ids)), x[1])
-    assert ratios["gate"] < 0.1 and ratios["up"] < 0.1 and ratios["down"] < 0.5
+    assert ratios["gate"] < 0.1 and ratios["up"] < 0.1
 
 
 def test_an_expert_that_sees_no_token_is_rounded_for_the_layers_inputs(source):
@@ -91,3 +102,111 @@ def test_each_input_scale_leaves_16_times_the_largest_input_of_its_own_gemm(cli,
         name = f"model.layers.1.mlp.experts.5.{projection}_proj"
         scale = 1 / tensors[f"{name}.input_scale"] if dialect == "modelopt" else tensors[f"{name}.input_global_scale"]
         assert 2688 / scale.item() == pytest.approx(16 * size.item(), rel=0.05)
+
+
+def output_error(source, x, gradient=None):
+    """[tokens, hidden], of an expert that has seen all of x."""
+    original, converted = solved(source, x, torch.ones(len(x), dtype=torch.long), torch.ones(len(x)), gradient)
+    rounded = Expert({name: matrix.dequantize() for name, matrix in converted.weights.items()}, {})
+    return expert_rows(x, rounded, SWIGLU) - expert_rows(x, original, SWIGLU)
+
+
+def test_down_is_rounded_for_its_inputs_and_makes_up_for_gate_and_up(source, monkeypatch):
+    (x,) = planes(1)
+    monkeypatch.setattr(solving, "_GATE_UP_INPUTS", solving.Damping(1e4, 0))  # which leaves much to make up for
+    made_up = output_error(source, x).norm()
+    monkeypatch.setattr(torch, "cholesky_solve", lambda right, _factor: torch.zeros_like(right))
+    assert made_up < 0.5 * output_error(source, x).norm()
+
+
+def test_errors_avoid_the_directions_that_the_gradient_has(source):
+    x = torch.randn(4096, 128, generator=torch.Generator().manual_seed(3))
+    (gradient,) = planes(1)
+    weighed, plain = ((output_error(source, x, given) * gradient).sum(1).norm() for given in (gradient, None))
+    assert weighed < 0.9 * plain
+
+
+def test_gate_and_up_make_up_for_each_other_through_the_activation(source, monkeypatch):
+    """Around one typical token, the activation has nearly one slope for each sum."""
+    generator = torch.Generator().manual_seed(3)
+    x = torch.randn(128, generator=generator) + 0.1 * torch.randn(4096, 128, generator=generator)
+    monkeypatch.setattr(solving, "_GATE_UP_INPUTS", solving.Damping(1e4, 0))
+
+    def hidden_error():
+        original, converted = solved(source, x, torch.ones(4096, dtype=torch.long), torch.ones(4096))
+        rounded = {name: converted.weights[name].dequantize() for name in ("gate", "up")}
+        return torch.dist(
+            *(expert_rows(x, each, SWIGLU) for each in (original, Expert(original.matrices | rounded, {})))
+        )
+
+    together = hidden_error()
+    monkeypatch.setattr(solving, "_GATE_UP_OUTPUTS", solving.Damping(1e4, 0))
+    assert together < 0.8 * hidden_error()
+
+
+def layer_error(source, folder, text):
+    """Of the first layer's experts in `folder`, on what Transformers' own model gives them for the text."""
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(source)(text).input_ids[:256]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32", experts_implementation="eager")
+    experts, inputs = model.requires_grad_(False).model.layers[0].mlp.experts, []
+    with experts.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)):
+        model(ids)
+    x, ids, weights = inputs
+    return torch.dist(load_experts(folder, 0, "bf16")(x.bfloat16(), weights, ids).float(), experts(*inputs))
+
+
+def test_varied_text_keeps_a_narrow_calibration_from_hurting_elsewhere(cli, source, tmp_path, monkeypatch):
+    (path := tmp_path / "text.txt").write_text("".join(random.Random(0).choices("ABCDEFGH", k=16384)))
+    out, _ = cli("convert", source, tmp_path / "varied", "--calibration", path)
+    assert "16,384 tokens were used" in out and "2,048 tokens of varied text were added" in out
+    monkeypatch.setattr(text_module, "_VARIED_SHARE", 1000)
+    assert "varied" not in cli("convert", source, tmp_path / "narrow", "--calibration", path)[0]
+    code = "def area(self, sides):\n    return self.width * self.height if sides is not None else 0\n" * 3
+    assert layer_error(source, tmp_path / "varied", code) < 0.9 * layer_error(source, tmp_path / "narrow", code)
+
+
+def test_with_no_text_gptq_calibrates_on_the_models_own(cli, source, tmp_path):
+    arguments = ("--method", "gptq", "--calibration-tokens", 4096)
+    out, error = cli("convert", source, tmp_path / "own", *arguments)
+    assert error is None and "The model wrote up to 4,096 tokens" in out and "Activations: bf16" in out
+    assert "--method gptq would" not in out
+    assert "--method gptq would" in cli("convert", source, tmp_path / "search")[0]
+    question = "Explain the tides to a curious student, and write an article about them, with names and figures."
+    assert layer_error(source, tmp_path / "own", question) < 0.8 * layer_error(source, tmp_path / "search", question)
+    assert "already converted" in cli("convert", source, tmp_path / "own", *arguments)[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_own_text_is_seeded_goes_through_the_template_and_is_what_the_model_would_write(tmp_path, family):
+    model = make_family(tmp_path, family)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ '=>' if add_generation_prompt }}")
+    checkpoint = Checkpoint(tmp_path)
+    tokenizer = Tokenizer(checkpoint)
+    state = torch.get_rng_state()
+    windows, again = (write_text(checkpoint, tokenizer, 1100, torch.device("cpu"), lambda _: None) for _ in range(2))
+    assert windows.shape == (4, 256) and torch.equal(windows, again) and torch.equal(torch.get_rng_state(), state)
+    assert all(
+        tokenizer.decode(window).startswith(f"{prompt}=>") for window, prompt in zip(windows, prompts(4), strict=True)
+    )
+    scores = model(windows).logits[:, 127:-1].float().log_softmax(-1)
+    drawn = scores.gather(2, windows[:, 128:, None]).mean()
+    assert abs(drawn - (scores.exp() * scores).sum(2).mean()) < 0.15  # sampled: not greedy, nor random
+    assert drawn > scores.mean() + 0.4
+
+
+def test_the_prompts_vary():
+    assert len(set(prompts(128))) > 95
+
+
+def test_only_the_running_layer_is_in_memory(source, monkeypatch):
+    made = []
+    streamed = calibration.StreamedModel
+    monkeypatch.setattr(calibration, "StreamedModel", lambda *arguments: made.append(streamed(*arguments)) or made[0])
+    addresses = []
+
+    def visit(_inputs):
+        addresses.append([layer.self_attn.q_proj.weight.data_ptr() for layer in made[0].decoder.layers])
+
+    calibration.calibrate(Checkpoint(source), torch.arange(32)[None], torch.device("cpu"), visit)
+    at_rest = [layer.self_attn.q_proj.weight.data_ptr() for layer in made[0].decoder.layers]
+    assert (torch.tensor(addresses) != torch.tensor(at_rest)).tolist() == [[True, False], [False, True]]

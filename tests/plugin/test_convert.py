@@ -2,7 +2,6 @@
 
 import errno
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp4_moe_plugin import load_experts
+from fp4_moe_plugin import load_experts, load_model
 from fp4_moe_plugin.checkpoint.files import INDEX
 from fp4_moe_plugin.convert import destination
 from fp4_moe_plugin.convert.destination import RECORD, open_destination
@@ -32,7 +31,7 @@ def test_the_defaults(cli, source, tmp_path):
     before = contents(source)
     out, error = cli("convert", source, tmp_path)
     assert error is None and contents(source) == before
-    assert "with search" in out and "% of the bytes" in out and LAYER in out and "self_attn.q_proj  (2)" in out
+    assert "with search" in out and "% of the bytes" in out and "self_attn.q_proj  (2)" in out
     assert all(contents(tmp_path)[name] == before[name] for name in ("tokenizer.json", "generation_config.json"))
     (config, tensors), (_, originals) = load(tmp_path), load(source)
     assert json.loads((tmp_path / INDEX).read_text())["weight_map"].keys() == tensors.keys()
@@ -77,20 +76,6 @@ def test_the_result_declares_the_activations_that_were_chosen(
     assert any(".input_global_scale" in name for name in tensors) == input_scales
     quantization = config["quantization_config"]
     assert ("local" in str(quantization) or quantization.get("quant_algo") == "NVFP4") == input_scales
-
-
-def test_the_reported_error_is_that_of_the_written_weights(cli, source, tmp_path):
-    out, _ = cli("convert", source, tmp_path, "--method", "rtn")
-    written, originals = load(tmp_path)[1], load(source)[1]
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    error = size = 0
-    for name in (name for name in originals if name.startswith(LAYER)):
-        codes = torch.stack([written[f"{name}_packed"] & 15, written[f"{name}_packed"] >> 4], 2).flatten(1)
-        steps = written[f"{name}_scale"].float().repeat_interleave(16, 1) / written[f"{name}_global_scale"]
-        error += (torch.cat([sizes, -sizes])[codes.long()] * steps - originals[name]).square().sum().item()
-        size += originals[name].float().square().sum().item()
-    (reported,) = re.findall(rf"{LAYER} +([\d.]+)%", out)
-    assert float(reported) / 100 == pytest.approx((error / size) ** 0.5, rel=0.03)
 
 
 def test_both_dialects_hold_the_same_model(cli, source, tmp_path):
@@ -161,7 +146,6 @@ def test_an_ignored_layer_stays_as_it_is(cli, source, tmp_path, pattern):
         (["--ignore", "layers.10"], "matches nothing"),
         (["--ignore", "*"], "nothing to convert"),
         (["--ignore", "re:("], "not a valid regular expression"),
-        (["--method", "gptq"], "needs text"),
         (["--format", "mxfp4", "--dialect", "modelopt"], "NVFP4 only"),
         (["--activations", "nvfp4:search"], "Use one of"),
         (["--activations", "nvfp4_static"], "needs input scales"),
@@ -200,7 +184,7 @@ def test_destinations_that_hold_something_else_are_left_alone(cli, source, tiny,
     done = contents(tmp_path / "out")
     assert "another method" in cli("convert", source, tmp_path / "out", "--method", "rtn")[1]
     assert "another source" in cli("convert", tiny("modelopt").twin, tmp_path / "out")[1]
-    with open_destination(tmp_path / "out", source, {}, list(done)):
+    with open_destination(tmp_path / "out", source, {}):
         assert "Another conversion is writing" in cli("convert", source, tmp_path / "out")[1]
     assert contents(tmp_path / "out") == done
 
@@ -269,4 +253,7 @@ def test_checkpoints_from_earlier_releases_open_whole(cli, folder):
     got = experts(torch.tensor(expected["x"]).bfloat16(), torch.tensor([[0.75, 0.25]]), torch.tensor([[1, 0]]))
     assert experts.activations == expected["activations"]
     oracle.assert_rows_close(got, torch.tensor(expected["y"]))
+    if "logits" in expected:  # of the decoded weights in FP32
+        logits = load_model(folder)(torch.tensor(expected["ids"])).logits[0]
+        oracle.assert_rows_close(logits, torch.tensor(expected["logits"]), 0.04)
     assert cli("check", folder)[1] is None

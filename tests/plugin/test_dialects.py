@@ -7,7 +7,7 @@ import pytest
 
 from fp4_moe_plugin.checkpoint.config import DIALECTS, WRITABLE_DIALECTS, declaration_of
 from fp4_moe_plugin.checkpoint.dialects.base import Scheme
-from fp4_moe_plugin.checkpoint.dialects.exclusions import ALL_BUT_THE_EXPERTS, Modules
+from fp4_moe_plugin.checkpoint.dialects.exclusions import Modules, all_but_the_targets
 from fp4_moe_plugin.checkpoint.dialects.writable import Contents
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -43,5 +43,5 @@ def test_only_its_own_dialect_reads_a_config_and_finds_the_scheme_that_was_writt
 def test_the_config_is_the_released_one_but_for_its_list_of_modules(release, name, format):
     released = json.loads((RELEASED / release / "config.json").read_text())["quantization_config"]
     key = "modules_to_not_convert" if name == "gpt-oss" else "ignore"
-    listed = ["lm_head", ALL_BUT_THE_EXPERTS] if name == "compressed-tensors" else ["lm_head"]
+    listed = ["lm_head", all_but_the_targets(Modules([], [], []))] if name == "compressed-tensors" else ["lm_head"]
     assert write(name, Scheme(format, "bf16")) == released | {key: listed}

@@ -14,7 +14,18 @@ from support.checkpoints import edited, load
 from support.families import add_tokenizer, make_family
 from support.server import serving
 
-KEYS = ["activations", "kl", "kl_se", "top1", "perplexity", "reference_perplexity", "tokens"]
+KEYS = [
+    "activations",
+    "kl",
+    "kl_se",
+    "top1",
+    "perplexity",
+    "reference_perplexity",
+    "tokens",
+    "model",
+    "bytes",
+    "noise_floor",
+]
 
 
 def with_tokenizer(folder, copy):

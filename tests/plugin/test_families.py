@@ -34,7 +34,7 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         if dialect is None:
             return make_family(folder, family), folder
-        Conversion(Checkpoint(make(family)[1]), Settings(format, "search", dialect)).run(folder, lambda _: None)
+        Conversion(Checkpoint(make(family)[1]), Settings(format, "search", dialect)).run(folder)
         return folder
 
     return make
@@ -61,7 +61,7 @@ def test_converted_experts_follow_transformers_own(models, family):
 @EVERY_FAMILY
 def test_the_patched_model_is_transformers_own(models, family):
     original, folder = models(family)
-    patched, slots = load_without_experts(Checkpoint(folder))
+    patched, slots, _ = load_without_experts(Checkpoint(folder))
     assert not any(".experts." in name for name, _ in patched.named_parameters())
     for slot, layer in slots:
         slot.experts = functools.partial(dense_moe, DenseExperts(layer, None).read, activation_of(layer))
@@ -129,7 +129,7 @@ def test_a_draft_layer_stays_unquantized_and_is_served_or_named(engine, models, 
     }
     extras = {f"model.layers.2.{name}.weight": torch.ones(shape).bfloat16() for name, shape in extras.items()}
     source = edited(source, tmp_path / "source", extras, num_hidden_layers=2, num_nextn_predict_layers=1)
-    Conversion(Checkpoint(source), Settings("nvfp4", "rtn", dialect)).run(tmp_path / "fp4", lambda _: None)
+    Conversion(Checkpoint(source), Settings("nvfp4", "rtn", dialect)).run(tmp_path / "fp4")
     batch = batch_for(load_experts(tmp_path / "fp4", 1))
     (got,) = engine(run_draft_layers, tmp_path / "fp4", batch)
     oracle.assert_rows_close(got, experts_of(copy.deepcopy(original))[2](*batch), 0.01)

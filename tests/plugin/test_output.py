@@ -85,7 +85,7 @@ def test_convert_as_json(cli, source, tmp_path, monkeypatch):
     assert [first[key] for key in ("format", "method", "activations")] == ["nvfp4", "search", "fp8"]
     assert first["bytes_before"] == sum(tensor.nbytes for tensor in load(source)[1].values())
     assert first["bytes_after"] == sum(tensor.nbytes for tensor in load(tmp_path / "out")[1].values())
-    assert first["errors"] == {LAYERS[1]: pytest.approx(0.08, abs=0.01)}
+    assert first["experts"] == {LAYERS[1]: "fp4"}
     assert f"{LAYERS[0]}.0.up_proj" in first["unquantized"] and "tokenizer.json" in first["copied"]
     assert first["left_behind"] == {"né\x1b.log": "not a file of the model"}
     assert not first["already_converted"]

@@ -5,14 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4_moe_kernels import Quantized, quantize
+from fp4_moe_kernels import quantize
 from fp4_moe_kernels.formats.codes import E2M1
 from fp4_moe_kernels.formats.rows import element_multipliers
-from fp4_moe_plugin.convert import calibration
+from fp4_moe_kernels.formats.spec import get_format
 from fp4_moe_plugin.rounding import gptq as gptq_module
 from fp4_moe_plugin.rounding import search as rounding
 from fp4_moe_plugin.rounding.gptq import gptq
-from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_group
+from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_group, round_to_fp8
 from support.cases import assert_same_bytes
 
 FORMATS = pytest.mark.parametrize("name", list(ROUNDING_FORMATS))
@@ -72,40 +72,76 @@ def test_no_matrix_gets_a_nan_scale(name, exponent, spread, searches, seed):
         assert squared_error(q, matrix).sum() < 0.03 * matrix.double().square().sum()
 
 
-@FORMATS
-@pytest.mark.parametrize("tokens", [4096, 3, 0])
-def test_gptq_beats_the_search_on_correlated_inputs_and_matches_it_without(name, tokens):
-    format, matrix, generator = ROUNDING_FORMATS[name], random_matrix(32, 128), torch.Generator().manual_seed(1)
-    mixing = torch.randn(16, 128, generator=generator)
-    seen, unseen = torch.randn(2, 4096, 16, generator=generator) @ mixing + 0.3 * torch.randn(
-        2, 4096, 128, generator=generator
-    )
-    hessian = calibration._hessian(seen[:tokens], torch.ones(tokens), torch.eye(128))
-    (searched,) = round_group([matrix], format, searches=True)
-    outer = searched.global_scale
-    codes, scales = gptq(matrix[None], hessian[None], format, None if outer is None else outer[None])
-    unseen = unseen if tokens > 1000 else torch.eye(128)  # with nothing learnt, the weights themselves
-    errors = [
-        (unseen @ (q.dequantize() - matrix).T).square().sum()
-        for q in (Quantized(format, codes[0], scales[0], None, outer), searched)
-    ]
-    assert errors[0] < (0.6 if tokens > 1000 else 1.005) * errors[1]
+GRIDS = ROUNDING_FORMATS | {"fp8": get_format("fp8")}
 
 
-@FORMATS
-def test_gptqs_revisions_lower_its_loss(name, monkeypatch):
-    format, matrix = ROUNDING_FORMATS[name], random_matrix(64, 128)
-    inputs = random_matrix(96, 128, seed=1).float()
-    hessian = inputs.T @ inputs / 96 + 0.5 * torch.eye(128)
-    outer = round_group([matrix], format, searches=True)[0].global_scale
+def moment(width, seed):
+    """Of vectors that lie mostly in 16 directions."""
+    factor = random_matrix(16, width, seed).float()
+    return factor.T @ factor / 16 + 0.1 * torch.eye(width)
 
-    def row_losses():
-        codes, scales = gptq(matrix[None], hessian[None], format, None if outer is None else outer[None])
-        error = Quantized(format, codes[0], scales[0], None, outer).dequantize() - matrix
-        return (error @ hessian * error).sum(1)
 
-    revised = row_losses()
+def solve(matrix, name, hessian=None, metric=None):
+    outputs, inputs = matrix.shape
+    hessian = torch.eye(inputs) if hessian is None else hessian
+    metric = torch.eye(outputs) if metric is None else metric
+    return gptq(matrix[None], hessian[None], GRIDS[name], metric[None])[0]
+
+
+def without_data(matrix, name):
+    return round_to_fp8(matrix) if name == "fp8" else round_group([matrix], GRIDS[name], searches=True)[0]
+
+
+def row_losses(q, matrix, hessian):
+    error = q.dequantize() - matrix
+    return (error @ hessian * error).sum(1)
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_gptq_beats_the_search_on_correlated_inputs_and_matches_it_without(name):
+    matrix = random_matrix(32, 288)  # two panels and a part
+    hessian = moment(288, seed=1)
+    searched = without_data(matrix, name)
+    ours = row_losses(solve(matrix, name, hessian), matrix, hessian)
+    assert ours.sum() < 0.25 * row_losses(searched, matrix, hessian).sum()
+    assert squared_error(solve(matrix, name), matrix).sum() < 1.005 * squared_error(searched, matrix).sum()
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_later_rows_make_up_for_earlier_ones_where_the_outputs_matter(name):
+    matrix = random_matrix(256, 64) * torch.linspace(0.5, 2, 256)[:, None]
+    metric = moment(256, seed=2)
+
+    def loss(q):
+        error = q.dequantize() - matrix
+        return (metric @ error * error).sum()
+
+    assert loss(solve(matrix, name, metric=metric)) < 0.5 * loss(solve(matrix, name))
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_gptqs_revisions_lower_its_loss_with_new_scales(name, monkeypatch):
+    matrix = random_matrix(16, 256)
+    inputs = random_matrix(192, 256, seed=1).float()
+    hessian = inputs.T @ inputs / 192 + 0.5 * torch.eye(256)
+    revised = solve(matrix, name, hessian)
     monkeypatch.setattr(gptq_module, "_REVISIONS", 0)
-    unrevised = row_losses()
-    assert (revised <= 1.0001 * unrevised).all()
-    assert revised.sum() < 0.99 * unrevised.sum()
+    unrevised = solve(matrix, name, hessian)
+    after, before = (row_losses(q, matrix, hessian) for q in (revised, unrevised))
+    assert (after <= 1.0001 * before).all()
+    assert after.sum() < 0.99 * before.sum()
+    assert name != "nvfp4" or not torch.equal(revised.scales, unrevised.scales)
+
+
+@pytest.mark.parametrize("name", GRIDS)
+@given(exponent=st.integers(-40, 12), spread=st.integers(0, 100), seed=st.integers(0, 99))
+def test_gptq_rounds_each_matrix_of_a_batch_as_it_would_alone(name, exponent, spread, seed):
+    matrices = torch.stack([random_matrix(48, 96, seed) * 2.0**exponent, random_matrix(48, 96) * 0])
+    matrices[0, 1] = 0
+    matrices[0, 2, :32] *= 2.0**-spread
+    hessians = torch.stack([moment(96, seed), moment(96, seed + 1)])
+    first, second = gptq(matrices, hessians, GRIDS[name], torch.eye(48)[None])
+    assert not second.dequantize().any() and not first.dequantize()[1].any()
+    alone = solve(matrices[0], name, hessians[0])
+    assert 0.9 < squared_error(first, matrices[0]).sum() / squared_error(alone, matrices[0]).sum() < 1.1
+    assert squared_error(first, matrices[0]).sum() < 0.03 * matrices[0].double().square().sum()

@@ -67,18 +67,21 @@ def test_a_prompt_through_the_sm_90_kernels_in_the_simulator(tiny, tmp_path):
     assert errors.quantile(0.9) < 0.045
 
 
+@pytest.mark.slow  # by default, the server in `test_lora.py` has such ranks
 def test_compressed_tensors_nvfp4_on_two_ranks_that_cannot_split_blocks_evenly(tiny, tmp_path):
     model = tiny("compressed-tensors-nvfp4")
     with serving(model.folder, tmp_path / "log", *TWO_RANKS, activations="bf16") as server:
         assert_scores_match(server, model.twin)
 
 
+@pytest.mark.slow
 def test_compressed_tensors_mxfp4_in_fp16(tiny, tmp_path):
     model = tiny("compressed-tensors-mxfp4")
     with serving(model.folder, tmp_path / "log", "--dtype", "float16", activations="bf16") as server:
         assert_scores_match(server, model.twin, typical=0.004)
 
 
+@pytest.mark.slow
 def test_gpt_oss_with_expert_parallelism(tiny, tmp_path):
     model = tiny("gpt-oss")
     with serving(model.folder, tmp_path / "log", *TWO_RANKS, "--enable-expert-parallel") as server:

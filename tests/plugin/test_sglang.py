@@ -15,6 +15,7 @@ from fp4_moe_plugin.errors import InputError
 from support import oracle, sglang
 from support.cases import make_weights
 from support.checkpoints import ATTENTION, DIALECTS, HIDDEN, LAYERS, edited, expert_tensors, load, quantization_config
+from support.mixed import decoded_twin, make_mixed
 from support.server import PROMPTS, transformers_scores
 from support.sglang import FLAG, make_exact_family
 
@@ -55,7 +56,7 @@ def family(tmp_path_factory):
 
 
 def converted(source, folder, format="nvfp4", dialect="compressed-tensors"):
-    Conversion(Checkpoint(source), Settings(format, "rtn", dialect)).run(folder, lambda _: None)
+    Conversion(Checkpoint(source), Settings(format, "rtn", dialect)).run(folder)
     return folder
 
 
@@ -174,6 +175,16 @@ def test_quantized_layers_outside_the_experts_in_other_dialects(call, tiny, tmp_
     assert_matches(call, folder, edited(model.twin, tmp_path / "twin", {f"{module}.weight": decoded}))
     result = call("load_as_on_a_gpu", folder, *FLAG)
     assert (result["methods"][module], result["methods"][LAYER], result["unfilled"]) == (method, "Fp4MoeMethod", [])
+
+
+def test_what_convert_size_writes(call, tmp_path):
+    folder = make_mixed(tmp_path, "qwen3_moe")
+    assert_matches(call, folder, decoded_twin(folder, tmp_path / "twin"))
+    for flags in (FLAG, ()):
+        result = call("load_as_on_a_gpu", folder, *flags)
+        assert [name for name in result["unfilled"] if not name.endswith(("k_scale", "v_scale", "input_scale"))] == []
+        assert result["methods"]["model.layers.0.self_attn.qkv_proj"] == "CompressedTensorsLinearMethod"
+        assert result["methods"]["model.layers.1.self_attn.qkv_proj"] == "UnquantizedLinearMethod"
 
 
 def test_on_a_gpu_other_layers_get_sglangs_own_methods(call, tiny, tmp_path):

@@ -132,6 +132,36 @@ def stock_outline(folder):
     return [(total(layer, "w13"), total(layer, "w2")) for layer in expert_layers(model)]
 
 
+def stock_matrices(folder):
+    """By module, the method that vLLM gives it without the flag, and the sum of the bytes that it loads as weights."""
+    config = configure(folder, quantization=None)
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    loader = get_model_loader(config.load_config)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+        model = loader.create_model(vllm_config=config, model_config=config.model_config, prefix="")
+        loader.load_weights(model, config.model_config)
+    layers = [*expert_layers(model), *(module for module in model.modules() if isinstance(module, LinearBase))]
+    return [
+        (
+            type(getattr(layer, "scheme", layer.quant_method)).__name__,
+            sum(
+                int(tensor.data.contiguous().view(-1).view(torch.uint8).sum())
+                for tensor in layer.parameters(recurse=False)
+            ),
+        )
+        for layer in layers
+    ]
+
+
+def parameters_of(folder, names):
+    with loaded(folder) as (config, model):
+        return [model.get_parameter(name).data for name in names], config.cache_config.cache_dtype
+
+
 def bench_with_a_wrong_layer(factor):
     """How many timings come back when the layer's output is multiplied by `factor`, or the error."""
     from unittest import mock

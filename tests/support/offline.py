@@ -238,7 +238,9 @@ def offsets_after_a_small_layer(case):
     run(1)
     layer.first.codes = torch.nn.Parameter(torch.empty(2**32, dtype=torch.uint8, device="meta"), requires_grad=False)
     run(1)
-    arguments = [re.search(r"%tensors\.codes: \S+ {[^}]*}", kernel.asm["ttir"])[0] for kernel in launch._compiled.values()]
+    arguments = [
+        re.search(r"%tensors\.codes: \S+ {[^}]*}", kernel.asm["ttir"])[0] for kernel in launch._compiled.values()
+    ]
     return ["pointer_range = 32" in argument for argument in arguments]
 
 

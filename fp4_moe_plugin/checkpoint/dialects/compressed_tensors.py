@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
+from fp4_moe_kernels import Quantized
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint.dialects.base import (
     Json,
@@ -18,8 +20,9 @@ from fp4_moe_plugin.checkpoint.dialects.base import (
     layer_key,
     method_of,
 )
-from fp4_moe_plugin.checkpoint.dialects.exclusions import ALL_BUT_THE_EXPERTS, names_to_ignore
+from fp4_moe_plugin.checkpoint.dialects.exclusions import all_but_the_targets, names_to_ignore
 from fp4_moe_plugin.checkpoint.dialects.writable import FP8_CACHE, Contents, WritableDialect, is_fp8_cache
+from fp4_moe_plugin.checkpoint.layout import LayerLayout
 from fp4_moe_plugin.errors import CheckpointError
 
 
@@ -72,27 +75,55 @@ class CompressedTensors(WritableDialect):
                 dynamic=dynamic,
             )
 
+        def fp8(targets: list[str], has_fp8_inputs: bool) -> QuantizationScheme:
+            common = {"num_bits": 8, "type": "float", "symmetric": True}
+            inputs = QuantizationArgs(**common, strategy="token", dynamic=True) if has_fp8_inputs else None
+            weights = QuantizationArgs(**common, strategy="channel", dynamic=False)
+            return QuantizationScheme(
+                targets=targets, format="float-quantized", weights=weights, input_activations=inputs
+            )
+
+        modules = contents.modules
         packing = f"{contents.format}-pack-quantized"
-        experts = QuantizationScheme(
-            targets=[r"re:.*\.experts\..*"],
-            format=packing,
-            weights=fp4(dynamic=False),
-            input_activations=fp4(dynamic="local") if contents.has_input_scales else None,
-        )
+        groups = {
+            "experts": QuantizationScheme(
+                targets=[_experts_of(modules.converted) if modules.fp8_layers else r"re:.*\.experts\..*"],
+                format=packing,
+                weights=fp4(dynamic=False),
+                input_activations=fp4(dynamic="local") if contents.has_input_scales else None,
+            )
+        }
+        if modules.fp8_layers:  # vLLM has no FP8 experts with 16-bit inputs
+            groups["fp8_experts"] = fp8([_experts_of(modules.fp8_layers)], has_fp8_inputs=True)
+        if modules.fp8_linears:
+            groups["fp8_linears"] = fp8(sorted(modules.fp8_linears), has_fp8_inputs=False)
         config = QuantizationConfig(
             quant_method=self.name,
-            format=packing,
+            format=packing if len(groups) == 1 else "mixed-precision",
             quantization_status="compressed",
-            config_groups={"experts": experts},
-            ignore=[*names_to_ignore(contents.modules, contents.model_type), ALL_BUT_THE_EXPERTS],
+            config_groups=groups,
+            ignore=[*names_to_ignore(modules, contents.model_type), all_but_the_targets(modules)],
         )
         # Unset fields are left out, so that the library's older releases do not meet a field that they lack.
         return config.model_dump(mode="json", exclude_unset=True) | contents.carried
+
+    def matrix_tensors(self, matrix: Quantized, input_scale: Tensor | None = None) -> dict[str, Tensor]:
+        if matrix.format.name != "fp8":
+            return super().matrix_tensors(matrix, input_scale)
+        assert matrix.row_scales is not None
+        return {"weight": matrix.data.view(torch.float8_e4m3fn), "weight_scale": matrix.row_scales[:, None]}
 
     def declare_kv_cache(self, key: str, cache: object) -> Json | None:
         if isinstance(cache, dict) and "strategy" in cache:  # already in this dialect
             return {"kv_cache_scheme": cache}
         return {"kv_cache_scheme": FP8_CACHE} if is_fp8_cache(cache) else None
+
+
+def _experts_of(layouts: list[LayerLayout]) -> str:
+    """A target for these layers' experts. It goes by their numbers, since engines rename the modules between."""
+    keys = (layer_key(layout.name) for layout in layouts)
+    numbers = "|".join(str(key.number) for key in keys if key)
+    return rf"re:.*\.({numbers})\.(.*\.)?experts\..*"
 
 
 def _format(arguments: Json | None) -> str | None:

@@ -6,14 +6,14 @@ Transformers' model, whose names may differ again (`block_sparse_moe.gate` is `m
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fp4_moe_plugin.checkpoint.layout import LayerLayout
+from fp4_moe_plugin.checkpoint.names import FUSED_LINEARS
 from fp4_moe_plugin.checkpoint.patterns import matches
 
-# SGLang refuses a module that is neither a target nor ignored, and has names of its own for some. This is every name
-# but an expert's. Those have `experts` in them or, where a model's code leaves that out, an expert's number.
-ALL_BUT_THE_EXPERTS = r"re:(?!.*\.experts\b|.*\.\d+\.(gate|up|down)_proj$)"
+# An expert's name has `experts` in it or, where a model's code leaves that out, an expert's number.
+_EXPERTS = r".*\.experts\b|.*\.\d+\.(gate|up|down)_proj$"
 
 _TRANSFORMERS_SPELLING = ("gate_proj", "up_proj", "down_proj")
 
@@ -23,12 +23,23 @@ class Modules:
     """A converted model's modules.
 
     kept: the names of those whose matrices stay unquantized.
-    converted: the expert layers that are quantized. skipped: the expert layers that are not.
+    converted: the expert layers that are FP4. skipped: the expert layers that are not quantized.
+    fp8_layers, fp8_linears: the expert layers, and the names of the other modules, that are FP8.
     """
 
     kept: list[str]
     converted: list[LayerLayout]
     skipped: list[LayerLayout]
+    fp8_layers: list[LayerLayout] = field(default_factory=list)
+    fp8_linears: list[str] = field(default_factory=list)
+
+
+def all_but_the_targets(modules: Modules) -> str:
+    """SGLang refuses a module that is neither a target nor ignored, and has names of its own for some."""
+    last_names = {name.rpartition(".")[2] for name in modules.fp8_linears}
+    last_names |= {FUSED_LINEARS[name] for name in last_names}
+    linears = rf"|.*\.({'|'.join(sorted(last_names))})$" if last_names else ""
+    return f"re:(?!{_EXPERTS}{linears})"
 
 
 def names_to_ignore(modules: Modules, model_type: str) -> list[str]:

@@ -26,7 +26,7 @@ from fp4_moe_plugin.serving.sglang.options import Overrides, read_overrides
 class Takeover:
     """What the plugin knows of a model before any layer exists.
 
-    on_cpu: SGLang has no kernels there, so matrices outside the experts are decoded to 16 bits as they load.
+    on_cpu: SGLang has no kernels there, so all but FP4 experts are decoded to 16 bits as they load.
     """
 
     contents: Contents
@@ -115,13 +115,10 @@ def _method_for(layer: Any, prefix: str, takeover: Takeover, native_method: Call
         stored = contents.stored_layer(prefix, layer.layer_id)
         if stored is None or contents.is_served(stored):
             return Fp4MoeMethod(layer, stored, contents.declaration, takeover.overrides.options)
-        if not stored.is_quantized:
-            return DenseMoeMethod() if takeover.on_cpu else None
         if takeover.on_cpu:
-            raise InputError(
-                f"{stored.layout.name} is neither FP4 nor 16-bit, and SGLang has no kernel for it on a CPU. "
-                "Serve this model on a GPU."
-            )
+            return DenseMoeMethod()
+        if not stored.is_quantized:
+            return None
     elif not contents.has_quantized_linear_layers:
         if isinstance(layer, LinearBase):
             return UnquantizedLinearMethod()

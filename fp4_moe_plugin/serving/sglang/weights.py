@@ -4,7 +4,6 @@ All of those call the model's `load_weights` with (checkpoint name, tensor) pair
 stream, since each model's own code knows only a few dialects, and skips other names in silence.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -13,13 +12,13 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
 
 from fp4_moe_plugin.audit import Audit
-from fp4_moe_plugin.checkpoint.dense import declared_scale_block
+from fp4_moe_plugin.checkpoint.dense import scale_block_of
 from fp4_moe_plugin.checkpoint.dialects.base import layer_key
-from fp4_moe_plugin.checkpoint.encodings import decode
 from fp4_moe_plugin.checkpoint.names import ExpertName, Stacking, parse
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.collector import is_unquantized
 from fp4_moe_plugin.loading.whole_model import FillWatch, LoadCheck
+from fp4_moe_plugin.serving.cpu.decoding import decoded
 from fp4_moe_plugin.serving.sglang.log import info_once
 from fp4_moe_plugin.serving.sglang.method import Fp4MoeMethod, RoutedMethod
 from fp4_moe_plugin.serving.sglang.takeover import Takeover
@@ -57,33 +56,35 @@ class _Loader:
         if len(self._methods) < len(ours):
             raise InputError("This model has several MoE layers of one number, which fp4_moe serves only in vLLM.")
         self._is_first_load = True
-        self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by module, of matrices yet to be decoded
 
     def load_weights(self, weights: Weights, *arguments: Any, **options: Any) -> Any:
         checkpoint = self._contents.checkpoint
         if checkpoint is None or not self._is_first_load:
-            return self._load_the_rest(self._divert(weights), *arguments, **options)
+            return self._load_the_rest(self._the_rest(weights), *arguments, **options)
         self._is_first_load = False
         check = LoadCheck(str(checkpoint.folder), self._takeover.overrides.config)
         for line in check.before_load():
             info_once(f"did not check {line}.")
         watch = FillWatch(self._model, exempt=())
         with check.explaining_errors(engine="SGLang"):
-            result = self._load_the_rest(self._divert(check.follow(weights)), *arguments, **options)
+            result = self._load_the_rest(self._the_rest(check.follow(weights)), *arguments, **options)
         # SGLang's models do not report what they load, and a matrix may rightly equal its first values.
         check.refuse_unfilled([name for name in watch.unfilled(reported=()) if "scale" in name])
         check.refuse_non_finite(self._model, exempt=())
         return result
 
+    def _the_rest(self, weights: Weights) -> Weights:
+        """What the model's own code is to load."""
+        if not self._takeover.on_cpu:
+            return self._divert(weights)
+        return decoded(self._divert(weights), scale_block_of(self._contents.quantization), info_once)
+
     def _divert(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """Yields what the model's own code is to load."""
         for name, tensor in weights:
             parsed = parse(name)
             is_ours = parsed is not None and parsed.layer not in self._other_layers
             if parsed and is_ours and (method := self._methods.get(layer_key(parsed.layer))):
                 method.served.receive_stored(name, parsed, tensor, self._stacking(method, name, parsed, tensor))
-            elif self._takeover.on_cpu:
-                yield from self._decoded(name, tensor)
             else:
                 yield name, tensor
 
@@ -104,17 +105,3 @@ class _Loader:
     def _stackings(self) -> dict[str, Stacking]:
         assert self._contents.checkpoint is not None
         return {layer.layout.name: layer.stacking for layer in Audit(self._contents.checkpoint).layers}
-
-    def _decoded(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """A part of a quantized matrix is held back until the whole can be given in floats."""
-        module, _, suffix = name.rpartition(".")
-        expected = self._contents.quantized_matrices.get(f"{module}.weight", {})
-        if suffix not in expected or is_unquantized(suffix, tensor):
-            yield name, tensor
-            return
-        self._parts[module][suffix] = tensor.clone()  # a loader may reuse its buffer
-        if len(self._parts[module]) == len(expected):
-            assert self._contents.checkpoint is not None
-            matrix = decode(module, self._parts.pop(module), declared_scale_block(self._contents.checkpoint))
-            info_once("on a CPU, the quantized layers outside the experts are decoded to 16 bits.")
-            yield f"{module}.weight", matrix

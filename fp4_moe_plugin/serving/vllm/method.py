@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from fp4_moe_kernels import Usage
 from fp4_moe_kernels.experts import check_sizes
 from fp4_moe_plugin.checkpoint.config import Declaration
-from fp4_moe_plugin.checkpoint.dialects.base import LayerKey, layer_key
+from fp4_moe_plugin.checkpoint.dialects.base import Json, LayerKey, layer_key
 from fp4_moe_plugin.checkpoint.names import Stacking, parse
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.builder import LayerSettings
@@ -39,12 +39,14 @@ class Takeover:
     """What the plugin knows of a model before any layer exists. vLLM carries it to the workers, in the config.
 
     all2all_backend: the user's --all2all-backend, or None if there was none.
+    decodes: on the plugin's CPU platform, the quantization config by which other layers are decoded. Otherwise None.
     key: the same in every copy of the config.
     """
 
     declaration: Declaration
     model_type: str
     all2all_backend: str | None
+    decodes: Json | None = None
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -188,6 +190,12 @@ class Fp4MoeMethod(FusedMoEMethodBase):
     ) -> Tensor:
         """x and the result: [tokens, hidden]. topk_weights, topk_ids: [tokens, top_k]. vLLM runs `shared_experts`."""
         return modular.run_kernel(self.moe_kernel, layer, x, topk_weights, topk_ids)
+
+
+def is_served(takeover: Takeover, name: str) -> bool:
+    """Whether the tensor with this checkpoint name is an expert's, of a layer that is served here."""
+    parsed = parse(name)
+    return parsed is not None and (takeover.key, layer_key(parsed.layer)) in _SERVED_LAYERS
 
 
 def deliver_stacked(takeover: Takeover, name: str, tensor: Tensor, transposed: bool, interleaved: bool) -> bool:

@@ -10,12 +10,14 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
+from fp4_moe_plugin.checkpoint.dense import scale_block_of
 from fp4_moe_plugin.checkpoint.files import INDEX
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.preflight import require_servable
 from fp4_moe_plugin.loading.whole_model import FillWatch, LoadCheck
+from fp4_moe_plugin.serving.cpu.decoding import decoded
 from fp4_moe_plugin.serving.vllm.config import NAME
-from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod
+from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod, Takeover, is_served
 
 logger = init_logger("vllm.fp4_moe")
 
@@ -27,11 +29,24 @@ def check_every_load() -> None:
 
     @functools.wraps(create_model)
     def create_checked_model(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        model = create_model(loader, vllm_config, model_config, prefix)
         if model_config.quantization == NAME:
             loader.load_weights = functools.partial(_load_and_check, loader)
-        return create_model(loader, vllm_config, model_config, prefix)
+            _decode_on_a_cpu(model, getattr(vllm_config.quant_config, "fp4_moe", None))
+        return model
 
     BaseModelLoader.create_model = create_checked_model
+
+
+def _decode_on_a_cpu(model: Any, takeover: Takeover | None) -> None:
+    """Every loader, and every weight update, goes through the model's `load_weights`."""
+    if takeover is None or takeover.decodes is None:
+        return
+    load_weights = model.load_weights
+    block = scale_block_of(takeover.decodes)
+    is_ours = functools.partial(is_served, takeover)
+    log = functools.partial(logger.info_once, "fp4_moe: %s")
+    model.load_weights = lambda weights: load_weights(decoded(weights, block, log, is_ours))
 
 
 def _load_and_check(loader: Any, model: nn.Module, model_config: Any) -> None:

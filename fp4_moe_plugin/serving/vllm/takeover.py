@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from fp4_moe_patches import vllm_stacked_experts
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import needs_side_file
 from fp4_moe_plugin.errors import InputError
+from fp4_moe_plugin.serving.cpu import is_switched_on
 from fp4_moe_plugin.serving.vllm import host, internals, startup
 from fp4_moe_plugin.serving.vllm.method import Fp4MoeMethod, Takeover, deliver_stacked
 
@@ -33,7 +36,10 @@ def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> 
         internals.become_native_config(config, quantization, model, hf_config, revision)
         internals.keep_nvfp4_fusions()
     config.fp4_moe = Takeover(
-        declaration=declaration, model_type=hf_config.model_type, all2all_backend=internals.named_all2all_backend()
+        declaration=declaration,
+        model_type=hf_config.model_type,
+        all2all_backend=internals.named_all2all_backend(),
+        decodes=quantization if is_switched_on() else None,
     )
     config.__class__ = _taken_over(config.__class__)
 
@@ -49,13 +55,17 @@ def _taken_over(native: Any) -> type:
     class TakenOver(native):
         def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
             native_method = functools.partial(super().get_quant_method, layer, prefix)
+            takeover = self.fp4_moe
+            if takeover.decodes and isinstance(layer, LinearBase):
+                return UnquantizedLinearMethod()
+            if takeover.decodes and isinstance(layer, VocabParallelEmbedding):
+                return None
             if not isinstance(layer, RoutedExperts):
                 return native_method()
-            takeover = self.fp4_moe
             if takeover.declaration.dialect is None or internals.is_fp4_method(native_method):
                 return Fp4MoeMethod(layer.moe_config, takeover)
             logger.info("fp4_moe leaves %s to vLLM: the config does not declare it as FP4.", prefix)
-            return native_method()
+            return UnquantizedFusedMoEMethod(layer.moe_config) if takeover.decodes else native_method()
 
         def get_checkpoint_weight_mapper(self) -> Any:
             mapper = super().get_checkpoint_weight_mapper()

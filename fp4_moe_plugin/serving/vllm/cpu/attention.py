@@ -54,7 +54,7 @@ class _Attention(cpu_attn.CPUAttentionBackendImpl):
 
 
 class TorchAttention(cpu_attn.CPUAttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16"]
 
     @staticmethod
     def get_impl_cls() -> type:

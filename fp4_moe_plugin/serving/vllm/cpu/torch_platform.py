@@ -2,9 +2,20 @@
 
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
+logger = init_logger("vllm.fp4_moe")
 _KV_CACHE_BYTES = 2**30
+
+
+def _keep_the_cache_wide(vllm_config: Any) -> None:
+    """Checkpoints with FP8 attention often declare an FP8 KV cache too, which the attention here cannot read."""
+    cache = vllm_config.cache_config
+    will_be_narrow = cache.cache_dtype == "auto" and getattr(vllm_config.quant_config, "kv_cache_scheme", None)
+    if (will_be_narrow or cache.cache_dtype.startswith(("fp8", "nvfp4"))) and vllm_config.model_config is not None:
+        logger.info_once("fp4_moe: on a CPU, the KV cache stays in 16 bits.")
+        cache.cache_dtype = str(vllm_config.model_config.dtype).removeprefix("torch.")
 
 
 class TorchPlatform(CpuPlatform):
@@ -48,5 +59,6 @@ class TorchPlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.custom_ops = ["none"]  # every layer in plain PyTorch
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _KV_CACHE_BYTES  # not most of the RAM
+        _keep_the_cache_wide(vllm_config)
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor  # one rank needs no worker process
