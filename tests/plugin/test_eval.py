@@ -152,6 +152,7 @@ def test_bad_input_is_explained(cli, source, tiny, text, tmp_path):
     assert "too short" in cli("convert", source, tmp_path / "out", "--calibration", short)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_lm_eval_on_a_real_server_that_quantized_as_it_loaded(cli, source, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -24,9 +24,7 @@ RENAMED = {
     [("modelopt", []), ("modelopt", ["--ignore", "layers.1"]), ("compressed-tensors", ["--ignore", "layers.1"])],
     ids=["modelopt", "modelopt, one ignored", "compressed-tensors, one ignored"],
 )
-@pytest.mark.parametrize(
-    "architecture", [pytest.param(name, marks=pytest.mark.slow) if "PhiMoE" in name else name for name in RENAMED]
-)
+@pytest.mark.parametrize("architecture", list(RENAMED))
 def test_unquantized_modules_survive_vllms_renaming(cli, engine, tmp_path, monkeypatch, architecture, dialect, ignore):
     family, settings = RENAMED[architecture]
     monkeypatch.setitem(families.FAMILIES, family, settings)

@@ -89,7 +89,8 @@ def test_gpt_oss_with_expert_parallelism(tiny, tmp_path):
     assert "activations bf16 (the checkpoint is weight-only), kernel cpu" in server.log.read_text()
 
 
-@pytest.mark.parametrize("dispatch", ["auto", pytest.param("one_sided", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dispatch", ["auto", "one_sided"])
 def test_data_parallel_ranks_exchange_four_bit_tokens_and_match_one_rank(tiny, tmp_path, dispatch):
     model = tiny("modelopt", model_type="qwen2_moe" if dispatch == "auto" else "qwen3_moe")
     with serving(model.folder, tmp_path / "one", "--max-num-seqs", "1") as server:

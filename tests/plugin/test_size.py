@@ -193,6 +193,7 @@ def test_stock_vllm_loads_every_byte_with_the_right_method(cuda_engine, tmp_path
     assert [name for name, _ in loaded].count("CompressedTensorsW4A4Nvfp4MoEMethod") == len(allocation.layers_in("fp4"))
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_a_server_on_the_cpu_runs_it(mixed, tmp_path):
     folder, twin = mixed

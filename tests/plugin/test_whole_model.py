@@ -221,7 +221,7 @@ def test_check_agrees_with_the_engine_on_the_ignore_list(cli, engine, tiny, tmp_
     ):
         folder = edited(source, tmp_path, quantization_config=quantization | {"ignore": ignore})
         assert message in cli("check", folder)[1] and message in cli("serve", folder)[1]
-        if "more" not in message:  # vLLM has no FP4 matrix product for this platform
+        if "more" not in message:  # on a CPU, the other layers are read as they are stored
             assert message in engine(load_error, folder)
 
 

@@ -12,10 +12,12 @@ def start(device="cpu"):
     """Join a group of one rank, unless that has been done."""
     if torch.distributed.is_initialized():
         return
+    from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
     from fp4_moe_plugin.bench.standalone import start_single_rank
 
+    registry._run_in_subprocess = lambda inspect: inspect()  # or each new architecture would cost ten seconds
     load_general_plugins()
     start_single_rank(torch.device(device))
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import Tensor
 
 from fp4_moe_plugin.checkpoint import validate
-from fp4_moe_plugin.checkpoint.encodings import CODES, PART_SUFFIXES, ScaleBlock, decode, first_present
+from fp4_moe_plugin.checkpoint.encodings import CODES, PART_SUFFIXES, ScaleBlock, decode, first_present, holds_fp4
+from fp4_moe_plugin.checkpoint.names import parse
 from fp4_moe_plugin.errors import InputError
 from fp4_moe_plugin.loading.collector import is_unquantized
 
@@ -36,7 +37,8 @@ def decoded(
             yield name, tensor
     for module in list(held):
         parts = held.pop(module)
-        if first_present(CODES, parts):
+        is_fp4_expert = holds_fp4(parts) and parse(f"{module}.weight")  # which the config contradicts, or none needs
+        if first_present(CODES, parts) and not is_fp4_expert:
             log(NOTE)
             yield f"{module}.weight", decode(module, parts, block)
         else:
