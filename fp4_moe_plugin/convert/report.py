@@ -60,7 +60,8 @@ def summary_lines(summary: Summary, settings: Settings) -> Iterator[str]:
         yield from _earlier_lines(summary.earlier, summary.replaced, settings)
         return
     share = summary.bytes_converted / summary.bytes_before
-    yield f"Size: {decimal(summary.bytes_before)} before, {decimal(summary.bytes_after)} after."
+    after = decimal(summary.bytes_after, precision=1 if settings.size is None else 3)
+    yield f"Size: {decimal(summary.bytes_before)} before, {after} after."
     yield f"Converted {share:.1%} of the bytes to {settings.format} with {settings.method}, as {settings.dialect}."
     if settings.size is not None:
         yield from _allocation_lines(summary.allocation, settings)

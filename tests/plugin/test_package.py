@@ -32,6 +32,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_every_module_and_the_entry_points(wheel):
     sources = {str(path.relative_to((ROOT / name).parent)) for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
     assert {name for name in wheel.namelist() if name.endswith(".py")} == sources
+    assert "fp4_moe_plugin/convert/varied.txt" in wheel.namelist()
     entries = wheel.read(next(name for name in wheel.namelist() if name.endswith("entry_points.txt"))).decode()
     groups = (
         "vllm.general_plugins",
