@@ -52,6 +52,13 @@ def model_card(source: Path, card: Path | None, settings: Settings) -> str:
         "```sh\nvllm serve MODEL --quantization fp4_moe    # with no GPU: fp4-moe serve MODEL\n```",
         "In Python, `fp4_moe_plugin.load_model(MODEL)` gives a Transformers model that generates. Of FP4 experts, "
         "Transformers' own `from_pretrained` reads only gpt-oss's; on any other such model, it stops with an error.",
+    ]
+    if settings.format == "mxfp4" and settings.dialect == "compressed-tensors":
+        paragraphs.append(
+            "**Give SGLang `--quantization fp4_moe` too.** Without it, SGLang 1.0.1 skips the MXFP4 experts of some "
+            "families in silence, and answers with noise."
+        )
+    paragraphs += [
         "## Licence and credit",
         "The model is the work of its original authors, and its licence covers these weights too.",
     ]
