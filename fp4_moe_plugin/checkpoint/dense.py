@@ -96,6 +96,14 @@ def decode_stored(name: str, parts: Parts, block: ScaleBlock) -> Tensor:
     return decode(name.removesuffix(".weight"), {suffix: part.read() for suffix, part in parts.items()}, block)
 
 
+def read_matrix(name: str, parts: Parts, block: ScaleBlock) -> Tensor:
+    """Reads a matrix among `other_tensors`, quantized or not, as finite floats [outputs, inputs]."""
+    matrix = parts[PLAIN].read() if is_plain(parts) else decode_stored(name, parts, block)
+    if fault := validate.check_floats(matrix, *matrix.shape):
+        raise CheckpointError(f"{name} {fault}. Repair the source, or download it again.")
+    return matrix
+
+
 class DenseExperts:
     """Reads a layer that is not FP4, one expert at a time."""
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fp4_moe_kernels.formats.spec import FORMATS
+
 PROJECTIONS = ("gate", "up", "down")
 
 
@@ -20,6 +22,12 @@ class LayerLayout:
     @property
     def projections(self) -> tuple[str, ...]:
         return PROJECTIONS if self.gated else ("up", "down")
+
+    @property
+    def nvfp4_bytes(self) -> int:
+        """Of all its codes and block scales."""
+        values = self.num_experts * len(self.projections) * self.hidden * self.intermediate
+        return values // 2 + values // FORMATS["nvfp4"].block
 
     def sizes(self, projection: str) -> tuple[int, int]:
         """The (outputs, inputs) of one expert's matrix."""

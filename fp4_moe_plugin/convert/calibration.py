@@ -7,7 +7,6 @@ and then from weights that are read an expert at a time.
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,25 +19,11 @@ from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.dense_moe import Fetch, hidden_rows, project
-from fp4_moe_plugin.modeling.gradients import ExpertsTrace, even_sample, trace_gradients
+from fp4_moe_plugin.modeling.dense_moe import Visits, dense_moe
 from fp4_moe_plugin.modeling.streaming import StreamedModel
 from fp4_moe_plugin.rounding.search import largest_magnitude
 
-ROWS_AT_ONCE = 1024  # so that the temporaries stay in a CPU's caches
 _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range to spare
-
-
-@dataclass(frozen=True)
-class Visits:
-    """What one expert saw. tokens: int64 [visits]. weights: the router's, FP32 [visits].
-
-    hidden: [visits, intermediate], the input of its down projection.
-    """
-
-    tokens: Tensor
-    weights: Tensor
-    hidden: Tensor
 
 
 @dataclass(frozen=True)
@@ -55,19 +40,11 @@ def run_layer(
     experts: DenseExperts, activation: Activation, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
 ) -> tuple[Tensor, LayerInputs]:
     """`dense_moe`, which also keeps what each expert saw."""
-    total = torch.zeros_like(x, dtype=torch.float32)
-    all_visits = []
-    for index in range(experts.layout.num_experts):
-        expert = experts.read(index).to(x.device, x.dtype)
-        tokens, choices = (topk_ids == index).nonzero(as_tuple=True)
-        hidden = x.new_empty(len(tokens), experts.layout.intermediate)
-        visits = Visits(tokens, topk_weights[tokens, choices].float(), hidden)
-        for start in range(0, len(tokens), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
-            hidden[part] = hidden_rows(x.index_select(0, tokens[part]), expert, activation)
-            total.index_add_(0, tokens[part], project(hidden[part], expert, "down").mul_(visits.weights[part, None]))
-        all_visits.append(visits)
-    return total.to(x.dtype), LayerInputs(experts, activation, x, all_visits)
+    no_rows = x.new_empty(0, experts.layout.intermediate)
+    no_visits = Visits(tokens=x.new_empty(0).long(), weights=x.new_empty(0).float(), hidden=no_rows)
+    visits = [no_visits] * experts.layout.num_experts
+    y = dense_moe(experts.read, activation, x, topk_weights, topk_ids, observe=visits.__setitem__)
+    return y, LayerInputs(experts, activation, x, visits)
 
 
 def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: Callable[[LayerInputs], None]) -> None:
@@ -85,35 +62,6 @@ def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: 
     for slot, layer in streamed.slots:
         slot.experts = functools.partial(run, layer)
     streamed.decoder(input_ids=windows.to(device), use_cache=False)
-
-
-class Gradients:
-    """The gradient at each MoE layer's output, on a sample of the text. They wait in files in `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._paths: dict[str, Path] = {}
-
-    def measure(
-        self, source: Checkpoint, windows: Tensor, device: torch.device, advance: Callable[[int], None]
-    ) -> None:
-        """`advance` is told of each layer."""
-
-        def reader_of(layer: StoredLayer) -> Fetch:
-            return DenseExperts(layer, declared_scale_block(source)).read
-
-        def save(trace: ExpertsTrace) -> None:
-            path = self._paths.setdefault(trace.layer.layout.name, self._folder / str(len(self._paths)))
-            torch.save(trace.gradient, path)
-            advance(1)
-
-        streamed = StreamedModel(source, device)
-        if streamed.model.get_output_embeddings() is not None:  # or else it predicts no tokens
-            trace_gradients(streamed, even_sample(windows), reader_of, save)
-
-    def of(self, layer: str) -> Tensor | None:
-        """[tokens, hidden], or None if the sample did not reach the layer."""
-        return torch.load(self._paths[layer], weights_only=True) if layer in self._paths else None
 
 
 def with_input_scales(rounded: Iterable[ConvertedExpert], inputs: LayerInputs) -> Iterator[ConvertedExpert]:

@@ -15,7 +15,6 @@ from fp4_moe_plugin.checkpoint.encodings import Parts, ScaleBlock
 from fp4_moe_plugin.convert.destination import ShardWriter
 from fp4_moe_plugin.convert.rounded import matrix_outline
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.rounding.search import round_to_fp8
 
 _SHARD_BYTES = 2**31
 _PIECE_BYTES = 2**24
@@ -71,12 +70,6 @@ def outlines_of(name: str, parts: Parts, as_fp8: bool = False) -> dict[str, Tens
     """The result's tensors for this one of the source's, on the meta device."""
     outline = outline_of(name, parts)
     return fp8_tensors(name, matrix_outline(FORMATS["fp8"], *outline.shape)) if as_fp8 else {name: outline}
-
-
-def write_as_fp8(name: str, parts: Parts, block: ScaleBlock, writer: ShardWriter) -> None:
-    matrix = parts[PLAIN].read() if is_plain(parts) else decode_stored(name, parts, block)
-    for stored_name, tensor in fp8_tensors(name, round_to_fp8(matrix)).items():
-        writer.append(stored_name, tensor)
 
 
 def copy_tensor(

@@ -21,13 +21,37 @@ _SUBJECTS = (
     "a medieval cathedral",
     "free will",
     "baking bread",
+    "a Chinese poet of the Tang dynasty",
+    "a state highway and its junctions",
+    "an episode of a television comedy",
+    "a role-playing video game",
+    "an infantry regiment in the First World War",
+    "a test cricketer",
+    "a poisonous mushroom",
+    "a Hindu temple and its legends",
+    "a Renaissance painter",
+    "a railway line and its stations",
+    "a king of Scotland",
+    "a Victorian novel and its critics",
+    "a skyscraper in New York",
+    "a civil rights leader",
+    "an African country's independence",
+    "a dinosaur and its fossils",
+    "a symphony and its first performance",
+    "a famous murder trial",
+    "an expedition to Antarctica",
+    "a jet airliner",
+    "a volcano's eruption",
+    "a university and its founders",
+    "a chemical element",
 )
 _ABOUT_A_SUBJECT = (
     "Write an encyclopedia article about {}, with names, dates and figures.",
     "Write a news report on {}.",
     "Explain {} to a curious student.",
     "Write a short story, with dialogue, that involves {}.",
-    "Write an encyclopedia article about {}, with names, dates and figures.",
+    "Write a passage from the middle of a scholarly book on {}. Quote sources, and use no lists or headings.",
+    "Tell the detailed history of {} in one long paragraph. Choose a little-known example.",
 )
 _PROGRAMS = (
     "parses a configuration file",
@@ -70,7 +94,7 @@ _OTHERS = (
 
 
 def prompts(count: int) -> list[str]:
-    """Always the same. Of every eight, three ask for prose, two for code, two for maths and one for something else."""
+    """Always the same. Of every eight, five ask for prose, and one each for code, maths and something else."""
     shuffler = random.Random(0)
 
     def endless(texts: list[str]) -> "itertools.cycle[str]":
@@ -81,5 +105,5 @@ def prompts(count: int) -> list[str]:
         [f"Write {language} code that {job}. Give only code." for language in _LANGUAGES for job in _PROGRAMS]
     )
     maths = endless([form.format(problem) for form in _ABOUT_A_PROBLEM for problem in _PROBLEMS])
-    turns = itertools.cycle([prose, code, maths, endless(list(_OTHERS)), prose, code, maths, prose])
+    turns = itertools.cycle([prose, code, prose, maths, prose, endless(list(_OTHERS)), prose, prose])
     return [next(kind) for kind in itertools.islice(turns, count)]

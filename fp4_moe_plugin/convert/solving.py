@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fp4_moe_kernels import Activation, Quantized
-from fp4_moe_kernels.formats.spec import Format
+from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_plugin.checkpoint.dense import Expert
 from fp4_moe_plugin.checkpoint.dialects.writable import ConvertedExpert
-from fp4_moe_plugin.convert.calibration import ROWS_AT_ONCE, LayerInputs, Visits
-from fp4_moe_plugin.modeling.dense_moe import hidden_rows, project
+from fp4_moe_plugin.convert.calibration import LayerInputs
+from fp4_moe_plugin.modeling.dense_moe import ROWS_AT_ONCE, Visits, hidden_rows, project
 from fp4_moe_plugin.rounding.gptq import gptq
 
 _PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many
@@ -34,7 +34,8 @@ class Damping(NamedTuple):
 _GATE_UP_INPUTS = Damping(of_mean=0.1, of_own=0.15)
 _GATE_UP_OUTPUTS = Damping(of_mean=0.01, of_own=0.2)
 _DOWN_INPUTS = Damping(of_mean=0.2, of_own=0.1)
-_DOWN_OUTPUTS = Damping(of_mean=1.0, of_own=0.0)
+_OUTPUTS = Damping(of_mean=1.0, of_own=0.0)
+_LINEAR_INPUTS = Damping(of_mean=0.1, of_own=0.15)
 
 
 def round_with_gptq(inputs: LayerInputs, format: Format, gradient: Tensor | None = None) -> Iterator[ConvertedExpert]:
@@ -49,6 +50,12 @@ def round_with_gptq(inputs: LayerInputs, format: Format, gradient: Tensor | None
         yield from solver.solve(range(first, min(first + batch_size, layout.num_experts)))
 
 
+def round_linear_with_gptq(matrix: Tensor, x: Tensor, gradient: Tensor) -> Quantized:
+    """A linear layer's matrix in FP8. x: its inputs, [tokens, inputs]. gradient: [tokens, outputs]."""
+    hessian = _damped(_normalized(_moment(x)), _LINEAR_INPUTS)
+    return gptq(matrix[None], hessian[None], FORMATS["fp8"], _metric_of(gradient)[None])[0]
+
+
 class _Solver:
     def __init__(self, inputs: LayerInputs, format: Format, gradient: Tensor | None) -> None:
         self._inputs = inputs
@@ -58,9 +65,8 @@ class _Solver:
         self._layer_moment = _normalized(_moment(inputs.x))
         if gradient is None:
             self._output_metric = torch.eye(inputs.x.shape[1], device=inputs.x.device)
-        else:  # a few tokens have very large gradients, and would drown the rest
-            evened = gradient * gradient.float().norm(dim=1, keepdim=True).clamp(min=1e-30).rsqrt()
-            self._output_metric = _damped(_normalized(_moment(evened.nan_to_num().to(inputs.x))), _DOWN_OUTPUTS)
+        else:
+            self._output_metric = _metric_of(gradient.to(inputs.x))
 
     def solve(self, indices: range) -> Iterator[ConvertedExpert]:
         experts = [self._inputs.experts.read(index).to(self._x.device) for index in indices]
@@ -138,6 +144,12 @@ def _split(matrix: Quantized, names: list[str]) -> dict[str, Quantized]:
         name: replace(matrix, data=data, scales=share(matrix.scales, index), row_scales=share(matrix.row_scales, index))
         for index, (name, data) in enumerate(zip(names, matrix.data.chunk(len(names)), strict=True))
     }
+
+
+def _metric_of(gradient: Tensor) -> Tensor:
+    """How much errors in a layer's outputs matter, from the gradient there. No few tokens may drown the rest."""
+    evened = gradient * gradient.float().norm(dim=1, keepdim=True).clamp(min=1e-30).rsqrt()
+    return _damped(_normalized(_moment(evened.nan_to_num().to(gradient))), _OUTPUTS)
 
 
 def _trust(visits: Visits) -> float:

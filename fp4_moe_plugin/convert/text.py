@@ -14,7 +14,7 @@ from fp4_moe_plugin.display import progress
 from fp4_moe_plugin.modeling.text import read_text
 
 _VARIED = Path(__file__).with_name("varied.txt")
-_VARIED_SHARE = 8  # windows of the user's text for one of that
+_VARIED_SHARE = 8  # windows of the main text for one of that
 _TOKENS_FOR_SIZE = 4096  # if only --size needs text
 
 
@@ -35,6 +35,7 @@ class CalibrationText:
         self._source = source
         self._device = device
         self._tokenizer = Tokenizer(source)
+        self._adds_varied = settings.method == "gptq"
         asked = settings.calibration_tokens
         if text is None:
             self._own_tokens = asked if settings.runs_the_model else min(asked, _TOKENS_FOR_SIZE)
@@ -42,27 +43,25 @@ class CalibrationText:
             self.notes = [f"The model wrote up to {self._own_tokens:,} tokens of its own."]
             return
         windows = self._tokenizer.spread(text, asked)
-        self.windows = self._tokenizer.with_prefix(windows)
-        self.identity = hashlib.sha256(self.windows.numpy().data).hexdigest()
+        self.identity = hashlib.sha256(self._tokenizer.with_prefix(windows).numpy().data).hexdigest()
         self.notes = [f"{windows.numel():,} tokens were used, of {asked:,} asked for."]
         if windows.numel() < asked / 2:
             self.notes.append("That is little: give a longer text.")
-        if settings.method == "gptq":
-            varied = self._varied_windows(windows)
-            self.windows = torch.cat([self.windows, self._tokenizer.with_prefix(varied)])
-            self.notes += [f"{varied.numel():,} tokens of varied text were added."] if len(varied) else []
+        self.windows = self._completed(windows)
         self.notes += text.notes + self._tokenizer.notes
 
-    def _varied_windows(self, windows: Tensor) -> Tensor:
-        """Code, maths, chat and other languages, in windows like the user's, and at most an eighth as many.
+    def _completed(self, windows: Tensor) -> Tensor:
+        """With the tokenizer's prefix. GPTQ also gets some code, maths, chat and other languages.
 
         GPTQ moves errors to where the text has no inputs. A little of all else keeps them from gathering there.
         """
         count, width = windows.shape
-        if count < _VARIED_SHARE:
-            return windows[:0]
-        ids = self._tokenizer.first(read_text(_VARIED, ()), most=count // _VARIED_SHARE * width, least=1)
-        return ids.repeat(2)[: math.ceil(len(ids) / width) * width].view(-1, width)
+        if self._adds_varied and count >= _VARIED_SHARE:
+            ids = self._tokenizer.first(read_text(_VARIED, ()), most=count // _VARIED_SHARE * width, least=1)
+            varied = ids.repeat(2)[: math.ceil(len(ids) / width) * width].view(-1, width)
+            self.notes.append(f"{varied.numel():,} tokens of varied text were added.")
+            windows = torch.cat([windows, varied])
+        return self._tokenizer.with_prefix(windows)
 
     @cached_property
     def windows(self) -> Tensor:
@@ -70,4 +69,5 @@ class CalibrationText:
         from fp4_moe_plugin.convert.own_text import write_text
 
         with progress("Writing text", self._own_tokens) as advance:
-            return write_text(self._source, self._tokenizer, self._own_tokens, self._device, advance)
+            windows = write_text(self._source, self._tokenizer, self._own_tokens, self._device, advance)
+        return self._completed(windows)

@@ -14,7 +14,6 @@ from fp4_moe_kernels.target import default_device
 from fp4_moe_plugin.audit import Audit
 from fp4_moe_plugin.checkpoint.config import dtype_of
 from fp4_moe_plugin.checkpoint.dense import (
-    DenseExperts,
     Expert,
     declared_scale_block,
     decode_stored,
@@ -113,7 +112,7 @@ class LayerMeter:
         batch = torch.cat([window for window in windows if window.shape == windows[0].shape])
         streamed = StreamedModel(self._reference.checkpoint, self._device)
         on_experts = functools.partial(self._measure_experts, advance)
-        trace_gradients(streamed, batch, self._reader_of, on_experts, self._measure_linear)
+        trace_gradients(streamed, batch, on_experts, self._measure_linear, self._decoder_of)
         losses = []
         for key in sorted(key for key in self._kls.keys() | self._other_sums.keys() if key is not None):
             kls = self._kls.get(key, torch.zeros(batch.numel()))
@@ -147,11 +146,10 @@ class LayerMeter:
             ours = decode_stored(trace.name, parts, declared_scale_block(self._model)).to(trace.weight.device)
             self._other_sums[layer_key(trace.name)] += trace.kl_with(ours)
 
-    def _reader_of(self, layer: StoredLayer) -> Fetch:
-        checkpoint = self._reference.checkpoint
-        if layer.is_packed or (self._reference.is_the_model and checkpoint.quantization is None):
-            return functools.partial(self._decoded_expert, layer)
-        return DenseExperts(layer, declared_scale_block(checkpoint)).read
+    def _decoder_of(self, layer: StoredLayer) -> Fetch | None:
+        """For a layer that the reference runs in FP4."""
+        is_rounded_on_loading = self._reference.is_the_model and self._reference.checkpoint.quantization is None
+        return functools.partial(self._decoded_expert, layer) if layer.is_packed or is_rounded_on_loading else None
 
     def _decoded_expert(self, layer: StoredLayer, index: int) -> Expert:
         if self._held is None or self._held[0] is not layer:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint.config import declaration_of
 from fp4_moe_plugin.checkpoint.files import Checkpoint, shared_name
 from fp4_moe_plugin.checkpoint.layers import find_layers
@@ -71,8 +70,5 @@ def _size_of(checkpoint: Checkpoint) -> int:
     layers = find_layers(checkpoint)
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     if checkpoint.quantization is None:
-        for layer in layers:
-            layout = layer.layout
-            values = layout.num_experts * len(layout.projections) * layout.hidden * layout.intermediate
-            size += values // 2 + values // FORMATS["nvfp4"].block - layer.nbytes
+        size += sum(layer.layout.nvfp4_bytes - layer.nbytes for layer in layers)
     return size

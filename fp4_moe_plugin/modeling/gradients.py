@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fp4_moe_kernels import Activation
-from fp4_moe_plugin.checkpoint.dense import Expert
+from fp4_moe_plugin.checkpoint.dense import DenseExperts, Expert, declared_scale_block
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.errors import CheckpointError
@@ -33,6 +33,7 @@ class ExpertsTrace:
     """One MoE layer on the way back. x, y, gradient: [tokens, hidden]. topk_weights, topk_ids: [tokens, top_k]."""
 
     layer: StoredLayer
+    fetch: Fetch
     x: Tensor
     topk_weights: Tensor
     topk_ids: Tensor
@@ -72,17 +73,18 @@ def even_sample(windows: Tensor) -> Tensor:
 def trace_gradients(
     streamed: StreamedModel,
     windows: Tensor,
-    reader_of: Callable[[StoredLayer], Fetch],
     on_experts: Callable[[ExpertsTrace], None],
     on_linear: Callable[[LinearTrace], None] | None = None,
+    reader_of: Callable[[StoredLayer], Fetch | None] = lambda _layer: None,
 ) -> None:
     """Runs the ids `windows`, [windows, tokens], through the model and back, and reports each layer, the last first.
 
-    reader_of: gives the function that reads one of a layer's experts.
+    reader_of: may give the function that reads one of a layer's experts, which are otherwise read as stored.
     """
     head = head_of(streamed.model)
     for slot, layer in streamed.slots:
-        slot.experts = functools.partial(_traced_experts, layer, reader_of(layer), on_experts)
+        fetch = reader_of(layer) or DenseExperts(layer, declared_scale_block(streamed.checkpoint)).read
+        slot.experts = functools.partial(_traced_experts, layer, fetch, on_experts)
     if on_linear is not None:
         for name, module in streamed.model.named_modules():
             stored_name = streamed.stored_names.get(f"{name}.weight")
@@ -135,7 +137,7 @@ def _traced_experts(
     layer: StoredLayer, fetch: Fetch, report: Callable[[ExpertsTrace], None], x: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
     y = _Experts.apply(fetch, activation_of(layer), x, weights, ids)
-    return _Tap.apply(lambda *tensors: report(ExpertsTrace(layer, *tensors)), y, x, weights, ids, y)
+    return _Tap.apply(lambda *tensors: report(ExpertsTrace(layer, fetch, *tensors)), y, x, weights, ids, y)
 
 
 def _trace_linear(name: str, report: Callable[[LinearTrace], None], module: Any, inputs: Any, y: Any) -> Any:

@@ -77,6 +77,19 @@ def test_wild_routing(device, activations, gemm):
             check(x, gates.where((ids >= 0) & (ids < 60), torch.nan), ids)
 
 
+@MODES
+def test_a_tiny_layer_with_few_pairs_gives_the_same_bytes_many_times(device, activations):
+    """Its kernels are so short that their launches overlap most. Run it in many processes, so that they take turns."""
+    weights = make_weights("nvfp4", 9, device=device)
+    _, check = checked_experts(weights, activations)
+    x, gates, _ = make_batch(weights, 2100)
+    choices = torch.tensor([0, 0, 0, 3, 3, 8] + [-1] * 74, dtype=torch.int32)
+    for seed in range(200):
+        ids = choices[torch.randint(80, gates.shape, generator=torch.Generator().manual_seed(seed))].to(device)
+        with poisoned_memory():
+            check(x, gates.where(ids >= 0, torch.nan), ids)
+
+
 @pytest.mark.parametrize(
     ("activations", "dtype"), [("fp8", torch.bfloat16), ("bf16", torch.bfloat16), ("bf16", torch.float16)]
 )

@@ -1,6 +1,9 @@
 """What calibration text gives a conversion, held against the inputs that Transformers' own model sees."""
 
+import math
 import random
+import shutil
+from itertools import accumulate
 
 import pytest
 import torch
@@ -169,6 +172,7 @@ def test_with_no_text_gptq_calibrates_on_the_models_own(cli, source, tmp_path):
     arguments = ("--method", "gptq", "--calibration-tokens", 4096)
     out, error = cli("convert", source, tmp_path / "own", *arguments)
     assert error is None and "The model wrote up to 4,096 tokens" in out and "Activations: bf16" in out
+    assert "512 tokens of varied text were added" in out
     assert "--method gptq would" not in out
     assert "--method gptq would" in cli("convert", source, tmp_path / "search")[0]
     question = "Explain the tides to a curious student, and write an article about them, with names and figures."
@@ -185,13 +189,27 @@ def test_own_text_is_seeded_goes_through_the_template_and_is_what_the_model_woul
     state = torch.get_rng_state()
     windows, again = (write_text(checkpoint, tokenizer, 1100, torch.device("cpu"), lambda _: None) for _ in range(2))
     assert windows.shape == (4, 256) and torch.equal(windows, again) and torch.equal(torch.get_rng_state(), state)
-    assert all(
-        tokenizer.decode(window).startswith(f"{prompt}=>") for window, prompt in zip(windows, prompts(4), strict=True)
-    )
-    scores = model(windows).logits[:, 127:-1].float().log_softmax(-1)
-    drawn = scores.gather(2, windows[:, 128:, None]).mean()
-    assert abs(drawn - (scores.exp() * scores).sum(2).mean()) < 0.15  # sampled: not greedy, nor random
-    assert drawn > scores.mean() + 0.4
+    questions = [tokenizer.question(prompt)[-128:] for prompt in prompts(4)]
+    answer_tokens = math.ceil((1024 - sum(map(len, questions))) / 4)
+    passages = windows.flatten().tensor_split(list(accumulate(len(each) + answer_tokens for each in questions[:-1])))
+    drawn, expected, at_random = [], [], []
+    for passage, question in zip(passages, questions, strict=True):
+        assert passage[: len(question)].tolist() == question and tokenizer.decode(torch.tensor(question[-2:])) == "=>"
+        scores = model(passage[None]).logits[0, len(question) - 1 : -1].float().log_softmax(-1)
+        drawn.append(scores.gather(1, passage[len(question) :, None]).mean())
+        expected.append((scores.exp() * scores).sum(1).mean())
+        at_random.append(scores.mean())
+    assert abs(sum(drawn) - sum(expected)) / 4 < 0.15  # sampled: not greedy, nor random
+    assert (sum(drawn) - sum(at_random)) / 4 > 0.4
+
+
+def test_own_text_repeats_neither_the_templates_opening_nor_a_first_token(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("You are a helpful parrot. {{ messages[0].content }}")
+    tokenizer = Tokenizer(Checkpoint(folder))
+    windows = write_text(Checkpoint(folder), tokenizer, 4096, torch.device("cpu"), lambda _: None)
+    assert tokenizer.decode(windows).count("You are a helpful parrot.") == 2
+    assert len(windows[:, 0].unique()) >= 10
 
 
 def test_the_prompts_vary():

@@ -142,6 +142,12 @@ def test_the_result_has_its_own_card_with_the_licence_and_credit(cli, folder, ou
     assert (out / "SOURCE_MODEL_CARD.md").read_bytes() == saved
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_the_card_warns_of_stock_sglang_only_for_mxfp4(cli, folder, out, format):
+    cli("convert", folder, out, "--format", format)
+    assert ("Give SGLang" in (out / "README.md").read_text()) == (format == "mxfp4")
+
+
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_draft_models_file_is_carried_over_and_declared_unquantized(cli, folder, out, indexed, fp8):

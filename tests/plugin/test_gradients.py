@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from fp4_moe_plugin.checkpoint.dense import DenseExperts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.modeling import gradients, streaming
 from support import oracle
@@ -16,9 +15,7 @@ WINDOWS = torch.randint(3, 256, (2, 24), generator=torch.Generator().manual_seed
 def traces_of(folder):
     experts, linears = [], []
     streamed = streaming.StreamedModel(Checkpoint(folder), CPU)
-    gradients.trace_gradients(
-        streamed, WINDOWS, lambda layer: DenseExperts(layer, None).read, experts.append, linears.append
-    )
+    gradients.trace_gradients(streamed, WINDOWS, experts.append, linears.append)
     return experts, linears
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 import shutil
 from unittest import mock
@@ -16,6 +17,7 @@ from fp4_moe_plugin import load_model
 from fp4_moe_plugin.convert import sizing
 from fp4_moe_plugin.convert.allocation import Allocation, Budget, allocate
 from fp4_moe_plugin.convert.destination import RECORD
+from fp4_moe_plugin.modeling import gradients
 from support import oracle
 from support.cases import make_batch, make_weights
 from support.checkpoints import edited, load
@@ -92,16 +94,36 @@ def test_the_spare_bytes_go_to_the_layer_that_matters(cli, source, text, tmp_pat
     assert kls == sorted(kls, reverse=True)
 
 
+def test_gptq_rounds_fp8_attention_for_its_inputs_in_the_same_backward_pass(cli, source, tmp_path):
+    (text := tmp_path / "text.txt").write_text("".join(random.Random(0).choices("abcdefgh", k=2048)))
+    name = "model.layers.0.self_attn.v_proj"
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32").model.requires_grad_(False)
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)("abcdefgh").input_ids)
+    x = model.layers[0].input_layernorm(model.embed_tokens(ids))
+    errors = {}
+    for method in ("search", "gptq"):
+        options = ("--size", smallest_of(cli, source, tmp_path)[0], "--calibration", text, "--activations", "bf16")
+        with mock.patch.object(gradients, "trace_gradients", wraps=gradients.trace_gradients) as passes:
+            cli("convert", source, tmp_path / method, "--method", method, *options)
+        assert passes.call_count == 1
+        tensors = load(tmp_path / method)[1]
+        rounded = tensors[f"{name}.weight"].float() * tensors[f"{name}.weight_scale"]
+        errors[method] = torch.dist(x @ rounded.T, model.layers[0].self_attn.v_proj(x))
+    assert errors["gptq"] < 0.3 * errors["search"]
+
+
 def test_a_second_run_keeps_the_first_ones_choice(cli, source, text, tmp_path):
     arguments = ("convert", source, tmp_path, "--calibration", text, "--size", "0.65MB")
     out, _ = cli(*arguments)
     assert "Layers with experts in FP8" in out
-    shard = sorted(tmp_path.glob("*.safetensors"))[-1]
-    before = shard.read_bytes()
-    shard.unlink()
-    with mock.patch.object(sizing.Sizer, "allocate", side_effect=AssertionError):
-        assert "written again" in cli(*arguments)[0]
-    assert shard.read_bytes() == before
+    assert "Other weights in FP8" in out
+    of_attention, *_, of_experts = sorted(tmp_path.glob("*.safetensors"))
+    for shard in (of_attention, of_experts):
+        before = shard.read_bytes()
+        shard.unlink()
+        with mock.patch.object(sizing.Sizer, "allocate", side_effect=AssertionError):
+            assert "written again" in cli(*arguments)[0]
+        assert shard.read_bytes() == before
     assert "another size" in cli(*arguments[:-1], "0.7MB")[1] and "another size" in cli(*arguments[:-2])[1]
     record = json.loads((tmp_path / RECORD).read_text())
     (tmp_path / RECORD).write_text(json.dumps(record | {"allocation": {"experts": 3}}))

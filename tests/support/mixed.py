@@ -23,8 +23,7 @@ def make_mixed(root, family):
         experts=dict(zip(conversion.layers, itertools.cycle(["fp4", "fp8", "16-bit"]), strict=False)),
         fp8_linears=[name for group in conversion.sizer._groups.values() for name in group if ".1." not in name],
     )
-    conversion.text.windows = None
-    conversion.sizer.allocate = lambda _windows, _device: allocation
+    conversion.sizer.allocate = lambda _survey: allocation
     conversion.run(root / "mixed")
     return root / "mixed"
 
