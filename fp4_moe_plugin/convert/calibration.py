@@ -19,7 +19,7 @@ from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.dense_moe import Visits, dense_moe
+from fp4_moe_plugin.modeling.dense_moe import dense_moe
 from fp4_moe_plugin.modeling.streaming import StreamedModel
 from fp4_moe_plugin.rounding.search import largest_magnitude
 
@@ -28,23 +28,30 @@ _HEADROOM = 16  # over the largest input seen; E4M3 block scales have the range 
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """What one MoE layer saw of the text. x: [tokens, hidden]. visits: for each expert."""
+    """What one MoE layer saw of the text, and gave. x, y: [tokens, hidden]. topk_weights, topk_ids: [tokens, top_k].
+
+    largest_hidden: the greatest magnitude among the inputs of its down projections.
+    """
 
     experts: DenseExperts
     activation: Activation
     x: Tensor
-    visits: list[Visits]
+    topk_weights: Tensor
+    topk_ids: Tensor
+    y: Tensor
+    largest_hidden: float
 
 
 def run_layer(
     experts: DenseExperts, activation: Activation, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
-) -> tuple[Tensor, LayerInputs]:
-    """`dense_moe`, which also keeps what each expert saw."""
-    no_rows = x.new_empty(0, experts.layout.intermediate)
-    no_visits = Visits(tokens=x.new_empty(0).long(), weights=x.new_empty(0).float(), hidden=no_rows)
-    visits = [no_visits] * experts.layout.num_experts
-    y = dense_moe(experts.read, activation, x, topk_weights, topk_ids, observe=visits.__setitem__)
-    return y, LayerInputs(experts, activation, x, visits)
+) -> LayerInputs:
+    largest = [0.0]
+
+    def observe(hidden: Tensor) -> None:
+        largest.append(largest_magnitude(hidden))
+
+    y = dense_moe(experts.read, activation, x, topk_weights, topk_ids, observe=observe)
+    return LayerInputs(experts, activation, x, topk_weights, topk_ids, y, max(largest))
 
 
 def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: Callable[[LayerInputs], None]) -> None:
@@ -52,11 +59,11 @@ def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: 
 
     def run(layer: StoredLayer, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         experts = DenseExperts(layer, declared_scale_block(source))
-        y, inputs = run_layer(experts, activation_of(layer), x, topk_weights, topk_ids)
-        if not y.isfinite().all():
+        inputs = run_layer(experts, activation_of(layer), x, topk_weights, topk_ids)
+        if not inputs.y.isfinite().all():
             raise CheckpointError(f"The model gives NaN or infinity at {layer.layout.name}. Check the source model.")
         visit(inputs)
-        return y
+        return inputs.y
 
     streamed = StreamedModel(source, device)
     for slot, layer in streamed.slots:
@@ -67,7 +74,7 @@ def calibrate(source: Checkpoint, windows: Tensor, device: torch.device, visit: 
 def with_input_scales(rounded: Iterable[ConvertedExpert], inputs: LayerInputs) -> Iterator[ConvertedExpert]:
     """All experts get the same scales, since a token is quantized once, and a rare expert sees too few to tell."""
     gate_up_scale = _input_scale(largest_magnitude(inputs.x))
-    down_scale = _input_scale(max(largest_magnitude(each.hidden) for each in inputs.visits if len(each.tokens)))
+    down_scale = _input_scale(inputs.largest_hidden)
     for expert in rounded:
         scales = {projection: down_scale if projection == "down" else gate_up_scale for projection in expert.weights}
         yield replace(expert, input_scales=scales)

@@ -14,7 +14,7 @@ from fp4_moe_plugin.modeling.dense_moe import Fetch, dense_moe
 from fp4_moe_plugin.modeling.gradients import ExpertsTrace, LinearTrace, kl_of
 from fp4_moe_plugin.rounding.search import round_expert
 
-# GPTQ is too slow to try on every option. It leaves about this much of nearest rounding's error in an output.
+# GPTQ is too slow to try on every option. On Granite it leaves about this much of nearest rounding's error.
 _LEFT_BY_GPTQ = 0.55
 
 

@@ -1,11 +1,12 @@
 """From what a layer saw of the text to its experts' GPTQ problems, and their solutions.
 
+All the gates and ups are rounded first. Then each down in turn makes up for what the layer's output still lacks,
+whichever expert caused that, since experts that share tokens have related inputs.
+
 Channels are never reordered or rescaled. That would gain little, and the original's LoRA adapters would no longer fit.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,116 +15,146 @@ from fp4_moe_kernels import Activation, Quantized
 from fp4_moe_kernels.formats.spec import FORMATS, Format
 from fp4_moe_plugin.checkpoint.dense import Expert
 from fp4_moe_plugin.checkpoint.dialects.writable import ConvertedExpert
+from fp4_moe_plugin.convert import moments
 from fp4_moe_plugin.convert.calibration import LayerInputs
-from fp4_moe_plugin.modeling.dense_moe import ROWS_AT_ONCE, Visits, hidden_rows, project
-from fp4_moe_plugin.rounding.gptq import gptq
+from fp4_moe_plugin.convert.moments import damped, moment, normalized, output_moment, trust
+from fp4_moe_plugin.modeling.dense_moe import Visits, hidden_rows, project, visits_of
+from fp4_moe_plugin.rounding.gptq import Metric, gptq
 
-_PRIOR_TOKENS = 1024  # an expert's own statistics outweigh the layer's once it has seen this many
-_SLOPE_TOKENS = 2048  # of an expert's, that tell how errors in gate and up pass through the activation
+_SLOPE_TOKENS = 1536  # of an expert's, that tell how errors in gate and up pass through the activation
 _BATCH_VALUES = 2**22  # of the matrices and Hessians that are solved together
+_LOUDEST = 8  # times the median token's output. Attention sinks have thousands of times, and count as this
 
 
-class Damping(NamedTuple):
-    """What is added to a moment's diagonal: a share of the mean entry there, and a share of each entry's own."""
-
-    of_mean: float
-    of_own: float
-
-
-# Far above the usual 0.01, since an expert sees few tokens. They were chosen on Granite, with validation text.
-_GATE_UP_INPUTS = Damping(of_mean=0.1, of_own=0.15)
-_GATE_UP_OUTPUTS = Damping(of_mean=0.01, of_own=0.2)
-_DOWN_INPUTS = Damping(of_mean=0.2, of_own=0.1)
-_OUTPUTS = Damping(of_mean=1.0, of_own=0.0)
-_LINEAR_INPUTS = Damping(of_mean=0.1, of_own=0.15)
-
-
-def round_with_gptq(inputs: LayerInputs, format: Format, gradient: Tensor | None = None) -> Iterator[ConvertedExpert]:
-    """Each of the layer's experts in turn. They are solved a few at once.
+def round_with_gptq(inputs: LayerInputs, format: Format, gradient: Tensor | None = None) -> list[ConvertedExpert]:
+    """All the layer's experts.
 
     gradient: [tokens, hidden], at the layer's output. Without it, an error counts the same in every direction.
     """
     layout = inputs.experts.layout
-    solver = _Solver(inputs, format, gradient)
+    x = inputs.x
+    outputs = torch.eye(x.shape[1], device=x.device) if gradient is None else output_moment(gradient.to(x))
+    numbers = range(layout.num_experts)
+    visits = [visits_of(number, inputs.topk_weights, inputs.topk_ids, least_parts=2) for number in numbers]
+    first = _GateUpSolver(inputs, format, outputs)
+    second = _DownSolver(inputs, format, outputs)
+
+    gate_ups = []
+    hidden = []
     batch_size = max(1, _BATCH_VALUES // max(layout.hidden, 2 * layout.intermediate) ** 2)
-    for first in range(0, layout.num_experts, batch_size):
-        yield from solver.solve(range(first, min(first + batch_size, layout.num_experts)))
+    for start in numbers[::batch_size]:
+        batch = slice(start, start + batch_size)
+        experts = [inputs.experts.read(number).to(x.device) for number in numbers[batch]]
+        gate_ups += first.solve(experts, visits[batch])
+        hidden += map(second.enter, experts, gate_ups[batch], visits[batch])
+    converted = {}
+    # Little makes up for the last ones, so they should be those that count least.
+    for number in sorted(numbers, key=lambda number: -sum(weights.square().sum() for _, weights in visits[number])):
+        expert = inputs.experts.read(number).to(x.device)
+        down = second.solve(expert.matrices["down"], hidden[number], visits[number])
+        converted[number] = ConvertedExpert(gate_ups[number] | {"down": down}, expert.biases)
+    return [converted[number] for number in numbers]
 
 
 def round_linear_with_gptq(matrix: Tensor, x: Tensor, gradient: Tensor) -> Quantized:
     """A linear layer's matrix in FP8. x: its inputs, [tokens, inputs]. gradient: [tokens, outputs]."""
-    hessian = _damped(_normalized(_moment(x)), _LINEAR_INPUTS)
-    return gptq(matrix[None], hessian[None], FORMATS["fp8"], _metric_of(gradient)[None])[0]
+    hessian = damped(normalized(moment(x)), moments.INPUTS)
+    return gptq(matrix[None], hessian[None], FORMATS["fp8"], Metric.of(output_moment(gradient)[None]))[0]
 
 
-class _Solver:
-    def __init__(self, inputs: LayerInputs, format: Format, gradient: Tensor | None) -> None:
-        self._inputs = inputs
-        self._format = format
+class _GateUpSolver:
+    """Gate and up are one matrix here, since they read the same input, and must get the same global scale."""
+
+    def __init__(self, inputs: LayerInputs, format: Format, outputs: Tensor) -> None:
         self._x = inputs.x
-        self._gate_up = [name for name in inputs.experts.layout.projections if name != "down"]
-        self._layer_moment = _normalized(_moment(inputs.x))
-        if gradient is None:
-            self._output_metric = torch.eye(inputs.x.shape[1], device=inputs.x.device)
-        else:
-            self._output_metric = _metric_of(gradient.to(inputs.x))
+        self._activation = inputs.activation
+        self._format = format
+        self._names = [name for name in inputs.experts.layout.projections if name != "down"]
+        self._layer_moment = normalized(moment(inputs.x))
+        self._outputs = outputs.to(inputs.x)
 
-    def solve(self, indices: range) -> Iterator[ConvertedExpert]:
-        experts = [self._inputs.experts.read(index).to(self._x.device) for index in indices]
-        visits = [self._inputs.visits[index] for index in indices]
-        gate_ups = self._round_gate_up(experts, visits)
-        problems = list(map(self._down_problem, experts, gate_ups, visits))
-        aims, hessians = (torch.stack(part) for part in zip(*problems, strict=True))
-        downs = gptq(aims, hessians, self._format, self._output_metric[None])
-        for expert, gate_up, down in zip(experts, gate_ups, downs, strict=True):
-            yield ConvertedExpert(gate_up | {"down": down}, expert.biases)
+    def solve(self, experts: list[Expert], visits: list[list[Visits]]) -> list[dict[str, Quantized]]:
+        joined = torch.stack([torch.cat([expert.matrices[name] for name in self._names]) for expert in experts])
+        hessians = torch.stack(list(map(self._hessian, visits)))
+        metric = Metric.of(torch.stack(list(map(self._sums_moment, experts, visits))))
+        return [_split(matrix, self._names) for matrix in gptq(joined, hessians, self._format, metric, self._x.dtype)]
 
-    def _round_gate_up(self, experts: list[Expert], visits: list[Visits]) -> list[dict[str, Quantized]]:
-        """As one matrix, since they read the same input, and must get the same global scale."""
-        joined = torch.stack([torch.cat([expert.matrices[name] for name in self._gate_up]) for expert in experts])
-        hessians = torch.stack([self._gate_up_hessian(each) for each in visits])
-        metrics = torch.stack(list(map(self._gate_up_metric, experts, visits)))
-        return [_split(matrix, self._gate_up) for matrix in gptq(joined, hessians, self._format, metrics)]
+    def _hessian(self, visits: list[Visits]) -> Tensor:
+        own = moment(*(self._x.index_select(0, tokens).mul_(weights.to(self._x)) for tokens, weights in visits))
+        return damped(torch.lerp(self._layer_moment, normalized(own), trust(_count(visits))), moments.INPUTS)
 
-    def _parts(self, visits: Visits) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """An expert's inputs, their router weights as a column, and its hidden rows, a few tokens at a time."""
-        for start in range(0, len(visits.tokens), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
-            x = self._x.index_select(0, visits.tokens[part])
-            yield x, visits.weights[part, None].to(x.dtype), visits.hidden[part]
-
-    def _gate_up_hessian(self, visits: Visits) -> Tensor:
-        own = torch.zeros_like(self._layer_moment)
-        for x, weights, _ in self._parts(visits):
-            own += _moment(x * weights)
-        return _damped(torch.lerp(self._layer_moment, _normalized(own), _trust(visits)), _GATE_UP_INPUTS)
-
-    def _gate_up_metric(self, expert: Expert, visits: Visits) -> Tensor:
+    def _sums_moment(self, expert: Expert, visits: list[Visits]) -> Tensor:
         """How errors in the sums of gate and up matter, once they have passed through the activation and down."""
-        sample = slice(None, None, 1 + len(visits.tokens) // _SLOPE_TOKENS)
-        slopes = _slopes(self._x[visits.tokens[sample]], expert, self._inputs.activation) * visits.weights[sample, None]
+        step = 1 + _count(visits) // _SLOPE_TOKENS
+        tokens, weights = (torch.cat(parts)[::step] for parts in zip(*visits, strict=True))
+        slopes = _slopes(self._x[tokens], expert, self._activation) * weights
         down = expert.matrices["down"].to(self._x)
-        through_down = (down.T @ (self._output_metric.to(down) @ down)).float()
-        copies = len(self._gate_up)
-        own = _normalized(_moment(slopes.to(self._x)) * through_down.repeat(copies, copies))
-        return _damped(torch.lerp(torch.eye(len(own), device=own.device), own, _trust(visits)), _GATE_UP_OUTPUTS)
+        through_down = (down.T @ (self._outputs @ down)).float()
+        copies = len(self._names)
+        own = normalized(moment(slopes.to(self._x)) * through_down.repeat(copies, copies))
+        identity = torch.eye(len(own), device=own.device)
+        return damped(torch.lerp(identity, own, trust(_count(visits))), moments.GATE_UP_OUTPUTS)
 
-    def _down_problem(self, expert: Expert, gate_up: dict[str, Quantized], visits: Visits) -> tuple[Tensor, Tensor]:
-        """The weights to aim at, and their Hessian. Down gets the rounded gate and up's rows, and makes up for them."""
-        rounded = Expert({name: matrix.dequantize().to(self._x) for name, matrix in gate_up.items()}, expert.biases)
-        identity = torch.eye(visits.hidden.shape[1], device=self._x.device)
-        own = torch.zeros_like(identity)
-        with_missing = torch.zeros_like(identity)
-        for x, weights, hidden in self._parts(visits):
-            seen = hidden_rows(x, rounded, self._inputs.activation)
-            weighted = seen * weights
-            own += _moment(weighted)
-            with_missing += weighted.T @ ((hidden - seen) * weights)
-        share = _trust(visits) / own.diagonal().mean().clamp(min=1e-30)
-        hessian = _damped((1 - _trust(visits)) * identity + share * own, _DOWN_INPUTS)
-        down = expert.matrices["down"].float()
-        mixing = torch.cholesky_solve(share * with_missing, torch.linalg.cholesky(hessian))
-        return torch.addmm(down, down, mixing.T), hessian
+
+class _DownSolver:
+    """Keeps what the layer's output lacks for each token. All experts must `enter` before any is solved."""
+
+    def __init__(self, inputs: LayerInputs, format: Format, outputs: Tensor) -> None:
+        self._x = inputs.x
+        self._activation = inputs.activation
+        self._format = format
+        self._metric = Metric.of(outputs[None])
+        self._missing = inputs.y.clone()
+        sizes = inputs.y.norm(dim=1, keepdim=True, dtype=torch.float32)
+        self._muting = (_LOUDEST * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0).to(inputs.y)
+
+    def enter(self, expert: Expert, gate_up: dict[str, Quantized], visits: list[Visits]) -> list[Tensor]:
+        """Counts the expert in, with its rounded gate and up.
+
+        Returns down's inputs times the router's weights, for each part of its visits.
+        """
+        matrices = expert.matrices | {name: matrix.dequantize() for name, matrix in gate_up.items()}
+        expert = Expert(matrices, expert.biases).to(self._x.device, self._x.dtype)
+        weighted = []
+        for tokens, weights in visits:
+            hidden = hidden_rows(self._x.index_select(0, tokens), expert, self._activation)
+            self._missing.index_add_(0, tokens, project(hidden, expert, "down").mul_(-weights).to(self._missing))
+            weighted.append(hidden.mul_(weights.to(hidden)))
+        return weighted
+
+    def solve(self, down: Tensor, hidden: list[Tensor], visits: list[Visits]) -> Quantized:
+        down = down.float()
+        identity = torch.eye(down.shape[1], device=down.device)
+        muted = [rows * self._muting[tokens] for rows, (tokens, _) in zip(hidden, visits, strict=True)]
+        own = moment(*muted)
+        with_missing = down.new_zeros(2, *down.T.shape)  # on each half of the text
+        for index, (rows, (tokens, _)) in enumerate(zip(muted, visits, strict=True)):
+            half = 2 * index // len(visits)
+            with_missing[half] += (rows * self._muting[tokens]).T @ self._missing.index_select(0, tokens)
+        own_share = trust(_count(visits))
+        scale = own_share / own.diagonal().mean().clamp(min=1e-30)
+        hessian = damped((1 - own_share) * identity + scale * own, moments.DOWN_INPUTS)
+        aim = down + _correction(hessian, (scale * with_missing).to(self._x))
+        (rounded,) = gptq(aim[None], hessian[None], self._format, self._metric, self._x.dtype)
+
+        change = (down - rounded.dequantize()).to(self._x).T
+        for rows, (tokens, _) in zip(hidden, visits, strict=True):
+            self._missing.index_add_(0, tokens, rows @ change)
+        return rounded
+
+
+def _correction(hessian: Tensor, with_missing: Tensor) -> Tensor:
+    """[outputs, inputs]: the least-squares change to a matrix, shrunk by how much of it would hold on other text.
+
+    with_missing: [2, inputs, outputs], the products of its inputs with what is missing, on each half of the text.
+    What is only chance in one half has nothing in common with the other.
+    """
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
+    first, second = (inverse.to(with_missing) @ with_missing).float()
+    whole = first + second
+    in_common = 4 * (first * with_missing[1]).sum()
+    share = in_common / (whole * with_missing.sum(0)).sum().clamp(min=1e-30)
+    return share.clamp(0, 1) * whole.T
 
 
 def _slopes(x: Tensor, expert: Expert, activation: Activation) -> Tensor:
@@ -146,29 +177,5 @@ def _split(matrix: Quantized, names: list[str]) -> dict[str, Quantized]:
     }
 
 
-def _metric_of(gradient: Tensor) -> Tensor:
-    """How much errors in a layer's outputs matter, from the gradient there. No few tokens may drown the rest."""
-    evened = gradient * gradient.float().norm(dim=1, keepdim=True).clamp(min=1e-30).rsqrt()
-    return _damped(_normalized(_moment(evened.nan_to_num().to(gradient))), _OUTPUTS)
-
-
-def _trust(visits: Visits) -> float:
-    """The weight of an expert's own statistics against a prior, so that one with few tokens or none does well."""
-    return len(visits.tokens) / (len(visits.tokens) + _PRIOR_TOKENS)
-
-
-def _moment(rows: Tensor) -> Tensor:
-    """FP32 [width, width], from [tokens, width]."""
-    return (rows.T @ rows).float()
-
-
-def _normalized(moment: Tensor) -> Tensor:
-    """Its diagonal averages 1, unless all is 0."""
-    return moment / moment.diagonal().mean().clamp(min=1e-30)
-
-
-def _damped(moment: Tensor, damping: Damping) -> Tensor:
-    """In place. Sums that were rounded to 16 bits can leave a moment a little short of positive, which this covers."""
-    diagonal = moment.diagonal()
-    diagonal.add_(diagonal * damping.of_own + damping.of_mean)
-    return moment
+def _count(visits: list[Visits]) -> int:
+    return sum(len(tokens) for tokens, _ in visits)

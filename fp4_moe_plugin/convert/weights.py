@@ -89,6 +89,7 @@ class WeightWriter:
             if name not in unreached:
                 return
             unreached.remove(name)
+            rounded: Iterable[ConvertedExpert]
             if self.settings.method == "gptq":
                 rounded = solving.round_with_gptq(inputs, self._format_of(name), self.survey.gradient_of(name))
             else:

@@ -1,7 +1,8 @@
 """An MoE layer on unquantized weights that are fetched one expert at a time."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +14,22 @@ from fp4_moe_kernels.formats.spec import Format
 from fp4_moe_plugin.checkpoint.dense import Expert
 
 Fetch = Callable[[int], Expert]  # gives the expert with a number
-ROWS_AT_ONCE = 1024  # so that the temporaries stay in a CPU's caches
+_ROWS_AT_ONCE = 1024  # so that the temporaries stay in a CPU's caches
 
 
-@dataclass(frozen=True)
-class Visits:
-    """What one expert saw. tokens: int64 [visits]. weights: the router's, FP32 [visits].
-
-    hidden: [visits, intermediate], the input of its down projection.
-    """
+class Visits(NamedTuple):
+    """Some of the tokens that chose one expert. tokens: int64 [visits]. weights: the router's, FP32 [visits, 1]."""
 
     tokens: Tensor
     weights: Tensor
-    hidden: Tensor
+
+
+def visits_of(expert: int, topk_weights: Tensor, topk_ids: Tensor, least_parts: int = 1) -> list[Visits]:
+    """All of them in order, in short parts. There are `least_parts` or more, which may be empty."""
+    tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+    weights = topk_weights[tokens, choices, None].float()
+    count = max(least_parts, math.ceil(len(tokens) / _ROWS_AT_ONCE))
+    return list(map(Visits, tokens.tensor_split(count), weights.tensor_split(count)))
 
 
 def project(x: Tensor, expert: Expert, projection: str) -> Tensor:
@@ -59,24 +63,20 @@ def dense_moe(
     topk_weights: Tensor,
     topk_ids: Tensor,
     inputs: Format | None = None,
-    observe: Callable[[int, Visits], None] = lambda _expert, _visits: None,
+    observe: Callable[[Tensor], None] = lambda _hidden: None,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the shape and type of x [tokens, hidden].
 
     topk_weights, topk_ids: [tokens, top_k]; an id of -1 stands for no expert.
     inputs: the format that both products' inputs are rounded to, if any.
-    observe: is told of each expert that a token chose, by its number.
+    observe: is shown the inputs of the down projections, a few rows at a time.
     """
     x = rounded_to(x, inputs)
     total = torch.zeros_like(x, dtype=torch.float32)
     for index in topk_ids[topk_ids >= 0].unique().tolist():
         expert = fetch(index).to(x.device, x.dtype)
-        tokens, choices = (topk_ids == index).nonzero(as_tuple=True)
-        weights = topk_weights[tokens, choices].float()
-        hidden = x.new_empty(len(tokens), expert.matrices["down"].shape[1])
-        for start in range(0, len(tokens), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
-            hidden[part] = rounded_to(hidden_rows(x.index_select(0, tokens[part]), expert, activation), inputs)
-            total.index_add_(0, tokens[part], project(hidden[part], expert, "down").mul_(weights[part, None]))
-        observe(index, Visits(tokens, weights, hidden))
+        for tokens, weights in visits_of(index, topk_weights, topk_ids):
+            hidden = rounded_to(hidden_rows(x.index_select(0, tokens), expert, activation), inputs)
+            observe(hidden)
+            total.index_add_(0, tokens, project(hidden, expert, "down").mul_(weights))
     return total.to(x.dtype)

@@ -29,28 +29,49 @@ class _Plan(NamedTuple):
     feedback: Tensor
     factors: Tensor
 
+    def to(self, dtype: torch.dtype) -> "_Plan":
+        return self._replace(feedback=self.feedback.to(dtype))
 
-def gptq(weights: Tensor, hessians: Tensor, format: Format, metrics: Tensor) -> list[Quantized]:
+
+class Metric(NamedTuple):
+    """M, as the order in which to round the rows, and how each group of them makes up for the earlier ones."""
+
+    order: Tensor
+    feedback: Tensor
+
+    @classmethod
+    def of(cls, matrices: Tensor) -> "Metric":
+        """matrices: positive definite FP32 [matrices, outputs, outputs], or one for all."""
+        order = _rounding_order(matrices, block=1)
+        return cls(order, _first_plan(_reordered(matrices, order), _group_size(matrices.shape[1])).feedback)
+
+
+def gptq(
+    weights: Tensor, hessians: Tensor, format: Format, metric: Metric, dtype: torch.dtype = torch.float32
+) -> list[Quantized]:
     """Quantizes each of a batch of matrices, to FP4 or to FP8.
 
     weights: floats [matrices, outputs, inputs]. Both sides are multiples of 16.
     hessians: H, positive definite FP32 [matrices, inputs, inputs].
-    metrics: M, positive definite FP32 [matrices, outputs, outputs], or one for all.
+    dtype: in which errors are multiplied. 16 bits will do, since only corrections come of it, and never a weight.
     """
     count, outputs, inputs = weights.shape
     batch = torch.arange(count, device=weights.device)[:, None]
     grid = Grid.of(weights, format)
     order = _rounding_order(hessians, grid.block)
     hessians = _reordered(hessians, order)
-    plans = [_first_plan(hessians, grid.block), *[_revising_plan(hessians, grid.block)] * _REVISIONS]
-    row_order = _rounding_order(metrics, block=1)
+    plans = [
+        _first_plan(hessians, grid.block).to(dtype),
+        *[_revising_plan(hessians, grid.block).to(dtype)] * _REVISIONS,
+    ]
+    row_order = metric.order
+    row_feedback = metric.feedback.to(dtype)
     group = _group_size(outputs)
-    row_feedback = _first_plan(_reordered(metrics, row_order), group).feedback
 
     columns = weights[batch, row_order].mT.contiguous()[batch, order].float()
     units = grid.units[batch, row_order][:, None]
     values = torch.empty_like(columns)
-    errors = torch.empty_like(columns)
+    errors = torch.empty_like(columns, dtype=dtype)
     scales = columns.new_empty(count, inputs // grid.block, outputs, dtype=torch.int32)
     for start in range(0, outputs, group):
         rows = slice(start, start + group)
@@ -124,7 +145,7 @@ def _round_rows(weights: Tensor, plans: list[_Plan], grid: Grid) -> Rounded:
     """
     count, inputs, num_rows = weights.shape
     values = weights.clone()
-    errors = torch.zeros_like(weights)
+    errors = torch.zeros_like(weights, dtype=plans[0].feedback.dtype)
     scales = weights.new_zeros(count, inputs // grid.block, num_rows, dtype=torch.int32)
     for plan in plans:
         revises = plan is not plans[0]
@@ -132,9 +153,10 @@ def _round_rows(weights: Tensor, plans: list[_Plan], grid: Grid) -> Rounded:
             panel = slice(start, start + _PANEL)
             blocks = slice(start // grid.block, panel.stop // grid.block)
             known = slice(inputs if revises else start)
-            aims = torch.baddbmm(weights[:, panel], plan.feedback[:, panel, known], errors[:, known])
+            aims = weights[:, panel] + plan.feedback[:, panel, known] @ errors[:, known]
             old = Rounded(values[:, panel], scales[:, blocks])
-            new = round_panel(aims, plan.feedback[:, panel, panel], plan.factors[:, blocks], grid, old, revises)
+            within = plan.feedback[:, panel, panel].float()
+            new = round_panel(aims, within, plan.factors[:, blocks], grid, old, revises)
             values[:, panel], scales[:, blocks] = new
             errors[:, panel] = weights[:, panel] - new.values
     return Rounded(values, scales)

@@ -15,11 +15,11 @@ from fp4_moe_plugin import load_experts
 from fp4_moe_plugin.checkpoint.dense import DenseExperts, Expert
 from fp4_moe_plugin.checkpoint.files import Checkpoint
 from fp4_moe_plugin.checkpoint.layers import find_layers
-from fp4_moe_plugin.convert import calibration, solving
+from fp4_moe_plugin.convert import calibration, moments, solving
 from fp4_moe_plugin.convert import text as text_module
 from fp4_moe_plugin.convert.own_text import write_text
 from fp4_moe_plugin.convert.prompts import prompts
-from fp4_moe_plugin.modeling.dense_moe import expert_rows
+from fp4_moe_plugin.modeling.dense_moe import dense_moe, expert_rows
 from fp4_moe_plugin.modeling.tokenizer import Tokenizer
 from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_expert
 from support.checkpoints import load
@@ -58,8 +58,8 @@ def planes(count):
 def solved(source, x, ids, weights, gradient=None):
     """Expert 1 of the first layer, and what GPTQ makes of it after it has seen `x`."""
     experts = DenseExperts(find_layers(Checkpoint(source))[0], None)
-    _, inputs = calibration.run_layer(experts, SWIGLU, x, weights[:, None], ids[:, None])
-    return experts.read(1), list(solving.round_with_gptq(inputs, ROUNDING_FORMATS["nvfp4"], gradient))[1]
+    inputs = calibration.run_layer(experts, SWIGLU, x, weights[:, None], ids[:, None])
+    return experts.read(1), solving.round_with_gptq(inputs, ROUNDING_FORMATS["nvfp4"], gradient)[1]
 
 
 def gptq_over_search(source, x, ids, weights, rows):
@@ -116,10 +116,62 @@ def output_error(source, x, gradient=None):
 
 def test_down_is_rounded_for_its_inputs_and_makes_up_for_gate_and_up(source, monkeypatch):
     (x,) = planes(1)
-    monkeypatch.setattr(solving, "_GATE_UP_INPUTS", solving.Damping(1e4, 0))  # which leaves much to make up for
+    monkeypatch.setattr(moments, "INPUTS", moments.Damping(1e4, 0))  # which leaves much to make up for
     made_up = output_error(source, x).norm()
-    monkeypatch.setattr(torch, "cholesky_solve", lambda right, _factor: torch.zeros_like(right))
+    monkeypatch.setattr(solving, "_correction", lambda _hessian, _with_missing: 0)
     assert made_up < 0.5 * output_error(source, x).norm()
+
+
+def layer_of(source, x, ids):
+    """The first layer after GPTQ has seen x, as a function that gives its error on other such tokens."""
+    experts = DenseExperts(find_layers(Checkpoint(source))[0], None)
+    inputs = calibration.run_layer(experts, SWIGLU, x, torch.ones(ids.shape), ids)
+    rounded = [
+        Expert({name: matrix.dequantize() for name, matrix in expert.weights.items()}, {})
+        for expert in solving.round_with_gptq(inputs, ROUNDING_FORMATS["nvfp4"])
+    ]
+
+    def error(x, ids):
+        batch = (SWIGLU, x, torch.ones(ids.shape), ids)
+        return torch.dist(dense_moe(rounded.__getitem__, *batch), dense_moe(experts.read, *batch))
+
+    return error
+
+
+def test_experts_that_share_tokens_make_up_for_each_other(source):
+    """There are a few hundred different tokens, as in a model's first layers, and every expert sees them all."""
+    words = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    x = words.repeat(16, 1)
+    all_eight = torch.arange(8).expand(len(x), 8)
+    together = layer_of(source, x, all_eight)
+    apart = layer_of(source, x.repeat(8, 1), all_eight.T.reshape(-1, 1))
+    assert together(words, all_eight[:256]) < 0.7 * apart(words, all_eight[:256])
+
+
+def test_down_is_not_fitted_to_chance():
+    x, noise = torch.randn(2, 2, 300, 64, generator=torch.Generator().manual_seed(0))
+    hessian = moments.moment(*x)
+    wanted = noise[0, :64]
+    assert torch.allclose(solving._correction(hessian, x.mT @ x @ wanted.T), wanted, rtol=0.15, atol=0.01)
+    fitted = torch.linalg.solve(hessian, (x.mT @ noise).sum(0))
+    assert solving._correction(hessian, x.mT @ noise).norm() < 0.1 * fitted.norm()
+
+
+def test_a_few_huge_tokens_do_not_drown_the_rest(source, monkeypatch):
+    (x,) = planes(1)
+    with_sinks = x.clone()
+    with_sinks[::512] = 300 * torch.randn(128, generator=torch.Generator().manual_seed(1))
+    ids = torch.tensor([1, 2]).expand(len(x), 2)
+    monkeypatch.setattr(moments, "INPUTS", moments.Damping(1e4, 0))  # in a model, a norm keeps these inputs small
+    muted = layer_of(source, with_sinks, ids)(x, ids)
+    monkeypatch.setattr(solving, "_LOUDEST", math.inf)
+    assert muted < 0.5 * layer_of(source, with_sinks, ids)(x, ids)
+
+
+@pytest.mark.parametrize("width", [16, 256, 600])
+def test_a_moment_is_the_sum_over_its_parts(width):
+    rows = torch.randn(50, width, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(moments.moment(*rows.split([20, 0, 30])), rows.T @ rows, atol=1e-4, rtol=1e-4)
 
 
 def test_errors_avoid_the_directions_that_the_gradient_has(source):
@@ -133,7 +185,7 @@ def test_gate_and_up_make_up_for_each_other_through_the_activation(source, monke
     """Around one typical token, the activation has nearly one slope for each sum."""
     generator = torch.Generator().manual_seed(3)
     x = torch.randn(128, generator=generator) + 0.1 * torch.randn(4096, 128, generator=generator)
-    monkeypatch.setattr(solving, "_GATE_UP_INPUTS", solving.Damping(1e4, 0))
+    monkeypatch.setattr(moments, "INPUTS", moments.Damping(1e4, 0))
 
     def hidden_error():
         original, converted = solved(source, x, torch.ones(4096, dtype=torch.long), torch.ones(4096))
@@ -143,7 +195,7 @@ def test_gate_and_up_make_up_for_each_other_through_the_activation(source, monke
         )
 
     together = hidden_error()
-    monkeypatch.setattr(solving, "_GATE_UP_OUTPUTS", solving.Damping(1e4, 0))
+    monkeypatch.setattr(moments, "GATE_UP_OUTPUTS", moments.Damping(1e4, 0))
     assert together < 0.8 * hidden_error()
 
 

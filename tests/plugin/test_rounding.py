@@ -11,7 +11,7 @@ from fp4_moe_kernels.formats.rows import element_multipliers
 from fp4_moe_kernels.formats.spec import get_format
 from fp4_moe_plugin.rounding import gptq as gptq_module
 from fp4_moe_plugin.rounding import search as rounding
-from fp4_moe_plugin.rounding.gptq import gptq
+from fp4_moe_plugin.rounding.gptq import Metric, gptq
 from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_group, round_to_fp8
 from support.cases import assert_same_bytes
 
@@ -85,7 +85,7 @@ def solve(matrix, name, hessian=None, metric=None):
     outputs, inputs = matrix.shape
     hessian = torch.eye(inputs) if hessian is None else hessian
     metric = torch.eye(outputs) if metric is None else metric
-    return gptq(matrix[None], hessian[None], GRIDS[name], metric[None])[0]
+    return gptq(matrix[None], hessian[None], GRIDS[name], Metric.of(metric[None]))[0]
 
 
 def without_data(matrix, name):
@@ -140,7 +140,7 @@ def test_gptq_rounds_each_matrix_of_a_batch_as_it_would_alone(name, exponent, sp
     matrices[0, 1] = 0
     matrices[0, 2, :32] *= 2.0**-spread
     hessians = torch.stack([moment(96, seed), moment(96, seed + 1)])
-    first, second = gptq(matrices, hessians, GRIDS[name], torch.eye(48)[None])
+    first, second = gptq(matrices, hessians, GRIDS[name], Metric.of(torch.eye(48)[None]))
     assert not second.dequantize().any() and not first.dequantize()[1].any()
     alone = solve(matrices[0], name, hessians[0])
     assert 0.9 < squared_error(first, matrices[0]).sum() / squared_error(alone, matrices[0]).sum() < 1.1
