@@ -21,7 +21,7 @@ from fp4_moe_plugin.convert.moments import damped, moment, normalized, output_mo
 from fp4_moe_plugin.modeling.dense_moe import Visits, hidden_rows, project, visits_of
 from fp4_moe_plugin.rounding.gptq import Metric, gptq
 
-_SLOPE_TOKENS = 1536  # of an expert's, that tell how errors in gate and up pass through the activation
+_SLOPE_TOKENS = 1280  # of an expert's, that tell how errors in gate and up pass through the activation
 _BATCH_VALUES = 2**22  # of the matrices and Hessians that are solved together
 _LOUDEST = 8  # times the median token's output. Attention sinks have thousands of times, and count as this
 
@@ -85,15 +85,16 @@ class _GateUpSolver:
 
     def _sums_moment(self, expert: Expert, visits: list[Visits]) -> Tensor:
         """How errors in the sums of gate and up matter, once they have passed through the activation and down."""
-        step = 1 + _count(visits) // _SLOPE_TOKENS
-        tokens, weights = (torch.cat(parts)[::step] for parts in zip(*visits, strict=True))
+        count = _count(visits)
+        sample = torch.linspace(0, count - 1, min(count, _SLOPE_TOKENS), device=self._x.device).long()
+        tokens, weights = (torch.cat(parts)[sample] for parts in zip(*visits, strict=True))
         slopes = _slopes(self._x[tokens], expert, self._activation) * weights
         down = expert.matrices["down"].to(self._x)
         through_down = (down.T @ (self._outputs @ down)).float()
         copies = len(self._names)
         own = normalized(moment(slopes.to(self._x)) * through_down.repeat(copies, copies))
         identity = torch.eye(len(own), device=own.device)
-        return damped(torch.lerp(identity, own, trust(_count(visits))), moments.GATE_UP_OUTPUTS)
+        return damped(torch.lerp(identity, own, trust(count)), moments.GATE_UP_OUTPUTS)
 
 
 class _DownSolver:

@@ -15,6 +15,7 @@ from fp4_moe_plugin.checkpoint.dense import Expert
 
 Fetch = Callable[[int], Expert]  # gives the expert with a number
 _ROWS_AT_ONCE = 1024  # so that the temporaries stay in a CPU's caches
+_ROUND_ROWS = 64
 
 
 class Visits(NamedTuple):
@@ -25,11 +26,20 @@ class Visits(NamedTuple):
 
 
 def visits_of(expert: int, topk_weights: Tensor, topk_ids: Tensor, least_parts: int = 1) -> list[Visits]:
-    """All of them in order, in short parts. There are `least_parts` or more, which may be empty."""
+    """All of them in order, in `least_parts` short parts or more. A part may be empty.
+
+    Many visits are filled up to a round number, with visits of no weight. On a CPU, PyTorch compiles a product for
+    each number of rows and keeps it, so that memory would otherwise grow with every layer.
+    """
     tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
     weights = topk_weights[tokens, choices, None].float()
+    unit = _ROUND_ROWS if len(tokens) > _ROUND_ROWS else 1
+    filling = -len(tokens) % unit
+    tokens = torch.cat([tokens, tokens[-1:].repeat(filling)])
+    weights = torch.cat([weights, weights.new_zeros(filling, 1)])
     count = max(least_parts, math.ceil(len(tokens) / _ROWS_AT_ONCE))
-    return list(map(Visits, tokens.tensor_split(count), weights.tensor_split(count)))
+    ends = [len(tokens) // unit * part // count * unit for part in range(1, count)]
+    return list(map(Visits, tokens.tensor_split(ends), weights.tensor_split(ends)))
 
 
 def project(x: Tensor, expert: Expert, projection: str) -> Tensor:

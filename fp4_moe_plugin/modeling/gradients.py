@@ -21,7 +21,7 @@ from fp4_moe_plugin.checkpoint.dense import DenseExperts, Expert, declared_scale
 from fp4_moe_plugin.checkpoint.layers import StoredLayer
 from fp4_moe_plugin.conventions import activation_of
 from fp4_moe_plugin.errors import CheckpointError
-from fp4_moe_plugin.modeling.dense_moe import Fetch, dense_moe, expert_rows
+from fp4_moe_plugin.modeling.dense_moe import Fetch, dense_moe, expert_rows, visits_of
 from fp4_moe_plugin.modeling.hf_model import head_of
 from fp4_moe_plugin.modeling.streaming import StreamedModel
 
@@ -180,12 +180,13 @@ class _Experts(torch.autograd.Function):
         of_x = torch.zeros_like(x, dtype=torch.float32)
         of_weights = torch.zeros_like(weights)
         for index in ids[ids >= 0].unique().tolist():
-            expert: Expert = context.fetch(index)
-            tokens, choices = (ids == index).nonzero(as_tuple=True)
+            expert: Expert = context.fetch(index).to(x.device, x.dtype)
             with torch.enable_grad():
-                rows = x[tokens].requires_grad_()
-                shares = weights[tokens, choices].requires_grad_()
-                y = expert_rows(rows, expert, context.activation) * shares[:, None]
-            of_rows, of_weights[tokens, choices] = torch.autograd.grad(y, (rows, shares), gradient[tokens].float())
-            of_x.index_add_(0, tokens, of_rows.float())
+                for tokens, shares in visits_of(index, weights.requires_grad_(), ids):
+                    rows = x.index_select(0, tokens).requires_grad_()
+                    y = expert_rows(rows, expert, context.activation) * shares
+                    of_y = gradient.index_select(0, tokens).float()
+                    of_rows, of_shares = torch.autograd.grad(y, (rows, weights), of_y, retain_graph=True)
+                    of_x.index_add_(0, tokens, of_rows.float())
+                    of_weights += of_shares
         return None, None, of_x.to(x.dtype), of_weights, None

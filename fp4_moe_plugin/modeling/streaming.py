@@ -1,5 +1,6 @@
 """A model that runs from its files, a layer at a time, so that memory does not grow with its depth."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable
@@ -67,5 +68,6 @@ class StreamedModel:
                 return forward(*arguments, **options)
             finally:
                 layer.load_state_dict(resting, strict=False, assign=True)
+                ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the holes that each layer leaves in its heap
 
         return recomputed(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)

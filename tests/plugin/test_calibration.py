@@ -8,6 +8,8 @@ from itertools import accumulate
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn.functional import silu
 
 from fp4_moe_kernels import SWIGLU
@@ -19,7 +21,7 @@ from fp4_moe_plugin.convert import calibration, moments, solving
 from fp4_moe_plugin.convert import text as text_module
 from fp4_moe_plugin.convert.own_text import write_text
 from fp4_moe_plugin.convert.prompts import prompts
-from fp4_moe_plugin.modeling.dense_moe import dense_moe, expert_rows
+from fp4_moe_plugin.modeling.dense_moe import dense_moe, expert_rows, visits_of
 from fp4_moe_plugin.modeling.tokenizer import Tokenizer
 from fp4_moe_plugin.rounding.search import ROUNDING_FORMATS, round_expert
 from support.checkpoints import load
@@ -168,6 +170,16 @@ def test_a_few_huge_tokens_do_not_drown_the_rest(source, monkeypatch):
     assert muted < 0.5 * layer_of(source, with_sinks, ids)(x, ids)
 
 
+@given(st.integers(0, 5000), st.integers(1, 2))
+def test_visits_come_in_few_sizes_and_filling_has_no_weight(count, least_parts):
+    weights = torch.arange(1.0, count + 1)[:, None]
+    parts = visits_of(3, weights, torch.full((count, 1), 3), least_parts)
+    tokens, given_weights = (torch.cat(field) for field in zip(*parts, strict=True))
+    assert torch.equal(torch.zeros(count, 1).index_add(0, tokens, given_weights), weights)
+    assert len(parts) >= least_parts and len(tokens) < count + 64
+    assert all(count <= 64 or len(part.tokens) in range(0, 1025, 64) for part in parts)
+
+
 @pytest.mark.parametrize("width", [16, 256, 600])
 def test_a_moment_is_the_sum_over_its_parts(width):
     rows = torch.randn(50, width, generator=torch.Generator().manual_seed(0))
@@ -177,7 +189,7 @@ def test_a_moment_is_the_sum_over_its_parts(width):
 def test_errors_avoid_the_directions_that_the_gradient_has(source):
     x = torch.randn(4096, 128, generator=torch.Generator().manual_seed(3))
     (gradient,) = planes(1)
-    weighed, plain = ((output_error(source, x, given) * gradient).sum(1).norm() for given in (gradient, None))
+    weighed, plain = ((output_error(source, x, each) * gradient).sum(1).norm() for each in (gradient, None))
     assert weighed < 0.9 * plain
 
 

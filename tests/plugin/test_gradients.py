@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp4_moe_plugin.checkpoint.files import Checkpoint
-from fp4_moe_plugin.modeling import gradients, streaming
+from fp4_moe_plugin.modeling import dense_moe, gradients, streaming
 from support import oracle
 from support.families import FAMILIES, make_family
 
@@ -26,6 +26,8 @@ def test_each_layer_gets_the_gradient_that_autograd_gives_it(tmp_path, monkeypat
     draw = gradients._last_gradient
     monkeypatch.setattr(gradients, "_last_gradient", lambda *arguments: 0 * draw(*arguments) + last)
     monkeypatch.setattr(streaming, "fast_type", lambda _device: torch.float32)
+    monkeypatch.setattr(dense_moe, "_ROUND_ROWS", 4)  # so that visits are filled up and cut into parts
+    monkeypatch.setattr(dense_moe, "_ROWS_AT_ONCE", 8)
     experts, linears = traces_of(tmp_path)
 
     outputs = {}
