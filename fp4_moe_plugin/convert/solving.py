@@ -23,6 +23,7 @@ from fp4_moe_plugin.rounding.gptq import Metric, gptq
 
 _SLOPE_TOKENS = 1280  # of an expert's, that tell how errors in gate and up pass through the activation
 _BATCH_VALUES = 2**22  # of the matrices and Hessians that are solved together
+_LARGEST_CORRECTION = 0.1  # of down's norm: about what rounding to FP4 changes
 _LOUDEST = 8  # times the median token's output. Attention sinks have thousands of times, and count as this
 
 
@@ -135,7 +136,9 @@ class _DownSolver:
         own_share = trust(_count(visits))
         scale = own_share / own.diagonal().mean().clamp(min=1e-30)
         hessian = damped((1 - own_share) * identity + scale * own, moments.DOWN_INPUTS)
-        aim = down + _correction(hessian, (scale * with_missing).to(self._x))
+        correction = _correction(hessian, (scale * with_missing).to(self._x))
+        # An expert that is quiet on this text would need a huge one to mend the others, and may be loud on other text.
+        aim = down + correction * (_LARGEST_CORRECTION * down.norm() / correction.norm().clamp(min=1e-30)).clamp(max=1)
         (rounded,) = gptq(aim[None], hessian[None], self._format, self._metric, self._x.dtype)
 
         change = (down - rounded.dequantize()).to(self._x).T

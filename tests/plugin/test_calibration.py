@@ -120,7 +120,7 @@ def test_down_is_rounded_for_its_inputs_and_makes_up_for_gate_and_up(source, mon
     (x,) = planes(1)
     monkeypatch.setattr(moments, "INPUTS", moments.Damping(1e4, 0))  # which leaves much to make up for
     made_up = output_error(source, x).norm()
-    monkeypatch.setattr(solving, "_correction", lambda _hessian, _with_missing: 0)
+    monkeypatch.setattr(solving, "_correction", lambda _hessian, _with_missing: torch.zeros(()))
     assert made_up < 0.5 * output_error(source, x).norm()
 
 
@@ -148,6 +148,16 @@ def test_experts_that_share_tokens_make_up_for_each_other(source):
     together = layer_of(source, x, all_eight)
     apart = layer_of(source, x.repeat(8, 1), all_eight.T.reshape(-1, 1))
     assert together(words, all_eight[:256]) < 0.7 * apart(words, all_eight[:256])
+
+
+def test_an_expert_that_is_quiet_on_the_text_is_not_bent_to_mend_the_others(source):
+    x = torch.randn(16, 128, generator=torch.Generator().manual_seed(0)).repeat(256, 1)
+    experts = DenseExperts(find_layers(Checkpoint(source))[0], None)
+    weights = torch.tensor([1, 1e-4]).expand(len(x), 2)
+    inputs = calibration.run_layer(experts, SWIGLU, x, weights, torch.tensor([0, 1]).expand(len(x), 2))
+    rounded = solving.round_with_gptq(inputs, ROUNDING_FORMATS["nvfp4"])[1].weights["down"].dequantize()
+    down = experts.read(1).matrices["down"].float()
+    assert torch.dist(rounded, down) < 0.2 * down.norm()
 
 
 def test_down_is_not_fitted_to_chance():
