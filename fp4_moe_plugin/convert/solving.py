@@ -41,7 +41,7 @@ def round_with_gptq(inputs: LayerInputs, format: Format, gradient: Tensor | None
     second = _DownSolver(inputs, format, outputs)
 
     gate_ups = []
-    hidden = []
+    hidden: list[list[Tensor]] = []  # by expert and part of its visits
     batch_size = max(1, _BATCH_VALUES // max(layout.hidden, 2 * layout.intermediate) ** 2)
     for start in numbers[::batch_size]:
         batch = slice(start, start + batch_size)
