@@ -16,7 +16,7 @@ from fp4_moe_plugin.convert.settings import Settings
 _MOST_LISTED = 20  # files of one folder
 _MEASURED = "on Granite 3.1 1B, KL 0.117 against 0.061"  # docs/evaluating.md
 _WHAT_GPTQ_GAINS = (
-    "--method gptq would leave about a third less error (on Granite 3.1 1B). It needs no text, but is far slower."
+    "--method gptq would leave about 40% less error (on Granite 3.1 1B). It needs no text, but is far slower."
 )
 
 
