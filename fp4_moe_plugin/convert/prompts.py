@@ -21,7 +21,7 @@ _SUBJECTS = (
     "a medieval cathedral",
     "free will",
     "baking bread",
-    "a Chinese poet of the Tang dynasty",
+    "a Persian astronomer",
     "a state highway and its junctions",
     "an episode of a television comedy",
     "a role-playing video game",
