@@ -99,9 +99,13 @@ def decode_stored(name: str, parts: Parts, block: ScaleBlock) -> Tensor:
 def read_matrix(name: str, parts: Parts, block: ScaleBlock) -> Tensor:
     """Reads a matrix among `other_tensors`, quantized or not, as finite floats [outputs, inputs]."""
     matrix = parts[PLAIN].read() if is_plain(parts) else decode_stored(name, parts, block)
-    if fault := validate.check_floats(matrix, *matrix.shape):
-        raise CheckpointError(f"{name} {fault}. Repair the source, or download it again.")
+    require_finite(name, matrix)
     return matrix
+
+
+def require_finite(name: str, values: Tensor) -> None:
+    if fault := validate.check_floats(values, *values.shape):
+        raise CheckpointError(f"{name} {fault}. Repair the source, or download it again.")
 
 
 class DenseExperts:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4_moe_kernels import Quantized
 from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint import encodings, validate
-from fp4_moe_plugin.checkpoint.dense import PLAIN, decode_stored, is_plain
+from fp4_moe_plugin.checkpoint.dense import PLAIN, decode_stored, is_plain, require_finite
 from fp4_moe_plugin.checkpoint.dialects.compressed_tensors import CompressedTensors
 from fp4_moe_plugin.checkpoint.encodings import Parts, ScaleBlock
 from fp4_moe_plugin.convert.destination import ShardWriter
@@ -78,8 +78,8 @@ def copy_tensor(
     def append(piece: Tensor) -> None:
         # Buffers such as masks and clipping bounds may hold infinities by design.
         is_weight = name.endswith(("weight", "bias", "_proj")) and piece.dtype in validate.WIDE_FLOATS
-        if is_weight and (fault := validate.check_floats(piece, *piece.shape)):
-            raise CheckpointError(f"{name} {fault}. Repair the source, or download it again.")
+        if is_weight:
+            require_finite(name, piece)
         writer.append(name, piece)
 
     if not is_plain(parts):

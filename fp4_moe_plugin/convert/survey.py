@@ -12,7 +12,6 @@ from fp4_moe_kernels.formats.spec import FORMATS
 from fp4_moe_plugin.checkpoint.dense import declared_scale_block, read_matrix
 from fp4_moe_plugin.checkpoint.encodings import Parts
 from fp4_moe_plugin.checkpoint.files import Checkpoint
-from fp4_moe_plugin.checkpoint.layers import find_layers
 from fp4_moe_plugin.convert.text import CalibrationText
 from fp4_moe_plugin.display import progress
 from fp4_moe_plugin.rounding.search import round_to_fp8
@@ -64,7 +63,7 @@ class Survey:
                     meter.measure_linear(trace, rounded)
 
         windows = even_sample(self._text.windows)
-        with progress("Measuring the layers", len(find_layers(self._source))) as advance:
+        with progress("Measuring the layers", len(streamed.slots)) as advance:
             trace_gradients(streamed, windows, on_experts, on_linear if linears else None)
 
     def gradient_of(self, layer: str) -> Tensor | None:

@@ -1,4 +1,7 @@
-"""Writing a conversion's weight files. It holds one expert, or one piece of another tensor, at a time."""
+"""Writing a conversion's weight files.
+
+It holds one expert, or one piece of another tensor, at a time. GPTQ holds a whole layer's rounded experts.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
